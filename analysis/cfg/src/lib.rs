@@ -1,0 +1,1 @@
+//! Recovers functions, control flow and liveness from stripped x86-64 code.

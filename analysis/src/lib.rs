@@ -1,0 +1,1 @@
+//! Traces secrets into profiles, and turns profiles into plans.

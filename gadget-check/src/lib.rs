@@ -1,0 +1,1 @@
+//! Finds WRPKRU and XRSTOR sequences, independently of the rewriter.

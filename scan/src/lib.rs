@@ -1,0 +1,1 @@
+//! Counts copies of a known secret in a running process.
