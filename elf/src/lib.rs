@@ -1,1 +1,18 @@
 //! Reads and edits x86-64 ELF files, and finds libraries as ld.so does.
+
+mod address;
+mod dynamic;
+mod error;
+mod header;
+mod image;
+mod note;
+mod records;
+
+pub use address::{FileOffset, Vaddr};
+pub use error::{Cause, Error, printable};
+pub use image::Image;
+pub use object::elf as abi;
+pub use records::{Relocation, RelocationRecord, Section, Segment, Symbol};
+
+/// The size of a page, which is the unit of every permission.
+pub const PAGE_SIZE: u64 = 4096;

@@ -1,0 +1,76 @@
+//! What can go wrong with a file, in words that name the fix.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// A failure, and the file that it is about.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {cause}", printable(&path.to_string_lossy()))]
+pub struct Error {
+    pub path: PathBuf,
+    pub cause: Cause,
+}
+
+impl Error {
+    pub(crate) fn new(path: &Path, cause: Cause) -> Self {
+        Self {
+            path: path.to_owned(),
+            cause,
+        }
+    }
+}
+
+/// Why a file cannot be read, resolved or edited.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    #[error("no such file; check the path")]
+    Missing,
+    #[error("cannot be read: {0}; check the path and its permissions")]
+    Unreadable(io::Error),
+    #[error("is {0}, not a regular file; name an executable or a shared library")]
+    NotAFile(&'static str),
+    #[error("the file is empty; name an executable or a shared library")]
+    Empty,
+    #[error("is a script, not an ELF file; name the program that it starts, or its interpreter ({})", printable(.0))]
+    Script(String),
+    #[error("not an ELF file; name an x86-64 Linux executable or shared library")]
+    NotElf,
+    #[error(
+        "truncated: the file ends at byte {size}, before the end of {part}; copy or install it again"
+    )]
+    Truncated { part: &'static str, size: usize },
+    #[error("unsupported architecture: built for {0}; use a 64-bit x86-64 Linux build")]
+    Foreign(String),
+    #[error("is a relocatable object; link it, and name the executable or shared library")]
+    Relocatable,
+    #[error("is a core dump; name the program that produced it")]
+    Core,
+    #[error("holds only debug information; name the program that it belongs to")]
+    DebugOnly,
+    #[error("corrupt ELF file: {0}; rebuild or reinstall it")]
+    Corrupt(String),
+    #[error("needs the library {}, which was not found; install it, or add its folder to LD_LIBRARY_PATH", printable(.0))]
+    MissingLibrary(String),
+    #[error("cannot be rewritten: {0}")]
+    CannotEdit(String),
+}
+
+impl Cause {
+    pub(crate) fn corrupt(what: impl Into<String>) -> Self {
+        Self::Corrupt(what.into())
+    }
+}
+
+/// Escapes what could drive a terminal or reorder a line, for names from a binary or a path.
+pub fn printable(name: &str) -> String {
+    let mut text = String::with_capacity(name.len());
+    for c in name.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            text.extend(c.escape_default());
+        } else {
+            text.push(c);
+        }
+    }
+    text
+}
