@@ -50,6 +50,16 @@ position! {
     Vaddr
 }
 
+impl Vaddr {
+    pub(crate) fn align_up(self, align: u64) -> Self {
+        Self(self.0.next_multiple_of(align.max(1)))
+    }
+
+    pub(crate) fn page_start(self) -> Self {
+        Self(self.0 - self.0 % crate::PAGE_SIZE)
+    }
+}
+
 position! {
     /// A distance from the start of a file.
     FileOffset

@@ -145,7 +145,7 @@ pub(crate) fn symbols(image: &Image) -> Result<Vec<Symbol>, Cause> {
 }
 
 /// No tag gives the size of the symbol table, but a hash table reaches its last export.
-fn hashed_symbols(image: &Image) -> Option<u64> {
+pub(crate) fn hashed_symbols(image: &Image) -> Option<u64> {
     let word = |at: Vaddr| image.read(at, 4).map(|bytes| u64::from(u32_at(bytes, 0)));
     if let Some(hash) = image.dynamic(abi::DT_HASH) {
         return word(Vaddr(hash) + 4);

@@ -211,15 +211,17 @@ impl Image {
 
     /// The description of the first matching note in a `PT_NOTE` segment.
     pub fn note(&self, owner: &str, kind: u32) -> Option<&[u8]> {
-        let mut segments = self.segments.iter().filter(|s| s.kind == abi::PT_NOTE);
-        segments.find_map(|s| {
-            note::find(
-                slice(&self.bytes, s.offset, s.file_size)?,
-                s.align,
-                owner,
-                kind,
-            )
-        })
+        let segments = self.segments.iter().filter(|s| s.kind == abi::PT_NOTE);
+        segments
+            .filter_map(|s| {
+                Some(note::parse(
+                    slice(&self.bytes, s.offset, s.file_size)?,
+                    s.align,
+                ))
+            })
+            .flatten()
+            .find(|note| note.owner == owner.as_bytes() && note.kind == kind)
+            .map(|note| note.description)
     }
 }
 

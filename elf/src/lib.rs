@@ -2,13 +2,17 @@
 
 mod address;
 mod dynamic;
+mod edit;
 mod error;
+mod frames;
 mod header;
 mod image;
 mod note;
 mod records;
+mod tokens;
 
 pub use address::{FileOffset, Vaddr};
+pub use edit::{Access, Editor, function_entry_cie};
 pub use error::{Cause, Error, printable};
 pub use image::Image;
 pub use object::elf as abi;

@@ -4,23 +4,41 @@ use crate::records::u32_at;
 
 const HEADER: usize = 12;
 
-/// The description of the first matching note in a run of notes aligned to `align`.
-pub(crate) fn find<'a>(
-    mut notes: &'a [u8],
-    align: u64,
-    owner: &str,
-    kind: u32,
-) -> Option<&'a [u8]> {
+pub(crate) struct Note<'a> {
+    pub owner: &'a [u8],
+    pub kind: u32,
+    pub description: &'a [u8],
+}
+
+/// The notes of a segment aligned to `align`, up to the first damaged one.
+pub(crate) fn parse(mut notes: &[u8], align: u64) -> impl Iterator<Item = Note<'_>> {
     let align = if align == 8 { 8 } else { 4 };
-    loop {
+    std::iter::from_fn(move || {
         let header = notes.get(..HEADER)?;
         let name_end = HEADER + u32_at(header, 0) as usize;
         let start = name_end.next_multiple_of(align);
         let end = start + u32_at(header, 4) as usize;
-        let name = notes.get(HEADER..name_end)?;
-        if u32_at(header, 8) == kind && name.strip_suffix(&[0]) == Some(owner.as_bytes()) {
-            return notes.get(start..end);
-        }
-        notes = notes.get(end.next_multiple_of(align)..)?;
-    }
+        let note = Note {
+            owner: notes.get(HEADER..name_end)?.split(|&b| b == 0).next()?,
+            kind: u32_at(header, 8),
+            description: notes.get(start..end)?,
+        };
+        notes = notes.get(end.next_multiple_of(align)..).unwrap_or_default();
+        Some(note)
+    })
+}
+
+/// A note for a segment aligned to 4.
+pub(crate) fn encode(owner: &str, kind: u32, description: &[u8]) -> Option<Vec<u8>> {
+    let header = [
+        u32::try_from(owner.len() + 1).ok()?,
+        u32::try_from(description.len()).ok()?,
+        kind,
+    ];
+    let mut note: Vec<u8> = header.iter().flat_map(|word| word.to_le_bytes()).collect();
+    note.extend(owner.bytes());
+    note.resize((note.len() + 1).next_multiple_of(4), 0);
+    note.extend(description);
+    note.resize(note.len().next_multiple_of(4), 0);
+    Some(note)
 }

@@ -30,6 +30,18 @@ pub(crate) fn u64_at(record: &[u8], at: usize) -> u64 {
     u64::from_le_bytes(field(record, at))
 }
 
+/// Overwrites a field of a record whose length the caller has checked.
+pub(crate) fn put<const N: usize>(record: &mut [u8], at: usize, field: [u8; N]) {
+    record[at..at + N].copy_from_slice(&field);
+}
+
+pub(crate) fn words(values: &[u64]) -> Vec<u8> {
+    values
+        .iter()
+        .flat_map(|value| value.to_le_bytes())
+        .collect()
+}
+
 pub(crate) fn slice(bytes: &[u8], start: FileOffset, size: u64) -> Option<&[u8]> {
     bytes.get(start.0 as usize..)?.get(..size as usize)
 }
@@ -65,6 +77,20 @@ impl Segment {
             mem_size: u64_at(record, 40),
             align: u64_at(record, 48),
         }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let kind_and_flags = u64::from(self.kind) | u64::from(self.flags) << 32;
+        let (offset, vaddr) = (self.offset.0, self.vaddr.0);
+        words(&[
+            kind_and_flags,
+            offset,
+            vaddr,
+            vaddr,
+            self.file_size,
+            self.mem_size,
+            self.align,
+        ])
     }
 
     pub fn is_load(&self) -> bool {
@@ -123,6 +149,21 @@ impl Section {
             align: u64_at(record, 48),
             entry_size: u64_at(record, 56),
         }
+    }
+
+    pub(crate) fn encode(&self, name: u32) -> Vec<u8> {
+        let name_and_kind = u64::from(name) | u64::from(self.kind) << 32;
+        let link_and_info = u64::from(self.link) | u64::from(self.info) << 32;
+        words(&[
+            name_and_kind,
+            self.flags,
+            self.vaddr.0,
+            self.offset.0,
+            self.size,
+            link_and_info,
+            self.align,
+            self.entry_size,
+        ])
     }
 
     pub fn is_allocated(&self) -> bool {
