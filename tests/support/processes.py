@@ -1,0 +1,78 @@
+"""Running commands, and looking at processes through /proc."""
+
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+# Generous, because it only bounds how long a failure takes to show.
+TIMEOUT = 60
+INTERVAL = 0.002
+
+# The states of a process that has exited.
+GONE = ("", "Z", "X")
+
+
+class SetupError(Exception):
+    """A command or server did not do what a test or measurement depends on."""
+
+
+def run(*command: str | Path, stdin: bytes = b"", cwd: Path | None = None) -> bytes:
+    """Runs a command that must succeed, and gives its standard output."""
+    try:
+        result = subprocess.run(command, input=stdin, cwd=cwd, capture_output=True, timeout=TIMEOUT)
+    except FileNotFoundError:
+        raise SetupError(f"{command[0]}: not found; install it") from None
+    if result.returncode != 0:
+        words = " ".join(map(str, command))
+        stderr = result.stderr.decode(errors="replace")
+        raise SetupError(f"`{words}` exited with {result.returncode}:\n{stderr}")
+    return result.stdout
+
+
+def wait_until(condition: Callable[[], object], what: str, interval: float = INTERVAL) -> None:
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        if time.monotonic() > deadline:
+            raise SetupError(f"gave up waiting for {what}")
+        time.sleep(interval)
+
+
+def free_ports(count: int) -> list[int]:
+    """Distinct loopback ports that nothing listens on."""
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in sockets]
+    for listener in sockets:
+        listener.close()
+    return ports
+
+
+def proc_file(pid: int, name: str) -> str:
+    """The content of /proc/PID/NAME; empty once the process is gone."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+
+
+def status(pid: int, field: str) -> str:
+    """The first word of a field of /proc/PID/status; empty if there is none."""
+    for line in proc_file(pid, "status").splitlines():
+        name, _, value = line.partition(":")
+        if name == field:
+            return value.split()[0]
+    return ""
+
+
+def is_alive(pid: int) -> bool:
+    return status(pid, "State") not in GONE
+
+
+def wait_until_asleep(pid: int, interval: float = INTERVAL) -> None:
+    wait_until(lambda: status(pid, "State") in ("S", *GONE), f"process {pid} to wait", interval)
+
+
+def children(parent: int) -> list[int]:
+    pids = (int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit())
+    return sorted(pid for pid in pids if status(pid, "PPid") == str(parent))
