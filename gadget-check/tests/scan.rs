@@ -1,0 +1,155 @@
+//! Scans small files that are built here byte by byte, and the system's C library.
+
+use harden_gadget_check::{Error, Finding, Kind, scan_elf};
+
+const R: u64 = 4;
+const RX: u64 = 5;
+const WRPKRU: &[u8] = &[0x0f, 0x01, 0xef];
+const GATE: &[u8] = &[
+    0x0f, 0x01, 0xef, 0x23, 0x05, 1, 2, 3, 4, 0x3b, 0x05, 5, 6, 7, 8, 0x74, 0x02, 0x0f, 0x0b,
+];
+
+/// A file with no sections. A segment is (flags, offset, address, size).
+fn elf(segments: &[(u64, u64, u64, u64)], contents: &[(usize, &[u8])]) -> Vec<u8> {
+    let mut file = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x03\0\x3e\0\x01\0\0\0".to_vec();
+    file.extend([0, 64, 0].map(u64::to_le_bytes).concat());
+    file.extend(
+        [0, 0, 64, 56, segments.len() as u16, 0, 0, 0]
+            .map(u16::to_le_bytes)
+            .concat(),
+    );
+    for &(flags, offset, vaddr, size) in segments {
+        file.extend(
+            [1 | flags << 32, offset, vaddr, vaddr, size, size, 4096]
+                .map(u64::to_le_bytes)
+                .concat(),
+        );
+    }
+    file.resize(0x5000, 0x90);
+    for (offset, bytes) in contents {
+        file[*offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+    file
+}
+
+fn scan_code(code: &[u8]) -> Vec<Finding> {
+    scan_elf(&elf(&[(RX, 0x1000, 0x8000, 0x100)], &[(0x1010, code)])).unwrap()
+}
+
+fn addresses(file: &[u8]) -> Vec<u64> {
+    scan_elf(file)
+        .unwrap()
+        .iter()
+        .map(|finding| finding.vaddr)
+        .collect()
+}
+
+#[test]
+fn finds_wrpkru_in_code_and_not_in_data() {
+    let expected = Finding {
+        offset: 0x1010,
+        vaddr: 0x8010,
+        kind: Kind::Wrpkru,
+        safe: false,
+    };
+    assert_eq!(scan_code(WRPKRU), [expected]);
+    assert_eq!(scan_code(&[0x0f, 0x01, 0xee]), []);
+    assert_eq!(
+        addresses(&elf(&[(R, 0x1000, 0x8000, 0x100)], &[(0x1010, WRPKRU)])),
+        []
+    );
+}
+
+#[test]
+fn xrstor_needs_its_own_opcode_extension_and_a_memory_operand() {
+    for modrm in 0..=255u8 {
+        let kinds: Vec<_> = scan_code(&[0x0f, 0xae, modrm])
+            .iter()
+            .map(|f| f.kind)
+            .collect();
+        let is_xrstor = modrm >> 3 & 7 == 5 && modrm >> 6 != 3;
+        assert_eq!(
+            kinds,
+            Vec::from_iter(is_xrstor.then_some(Kind::Xrstor)),
+            "{modrm:#x}"
+        );
+    }
+}
+
+#[test]
+fn only_the_exact_gate_is_safe() {
+    assert!(scan_code(GATE)[0].safe);
+    for fixed in [3, 4, 9, 10, 15, 16, 17, 18] {
+        let mut changed = GATE.to_vec();
+        changed[fixed] ^= 1;
+        assert!(!scan_code(&changed)[0].safe, "byte {fixed}");
+    }
+    let cut_short = elf(&[(RX, 0x1000, 0x8000, 0x1000)], &[(0x2000 - 18, GATE)]);
+    assert!(!scan_elf(&cut_short).unwrap()[0].safe);
+}
+
+#[test]
+fn a_sequence_inside_a_gates_displacement_is_unsafe() {
+    let mut gate = GATE.to_vec();
+    gate[5..8].copy_from_slice(WRPKRU);
+    let safe: Vec<_> = scan_code(&gate).iter().map(|f| f.safe).collect();
+    assert_eq!(safe, [true, false]);
+}
+
+#[test]
+fn covers_whole_pages_and_no_more() {
+    let places = [0x0ffd, 0x1000, 0x1ffd, 0x2000].map(|offset| (offset, WRPKRU));
+    assert_eq!(
+        addresses(&elf(&[(RX, 0x1800, 0x8800, 1)], &places)),
+        [0x8000, 0x8ffd]
+    );
+}
+
+#[test]
+fn follows_adjacency_in_memory_and_not_in_the_file() {
+    let halves = [
+        (0x1ffe, &WRPKRU[..2]),
+        (0x2000, &WRPKRU[2..]),
+        (0x4000, &WRPKRU[2..]),
+    ];
+    let with = |second| addresses(&elf(&[(RX, 0x1000, 0x8000, 0x1000), second], &halves));
+    assert_eq!(with((RX, 0x4000, 0x9000, 1)), [0x8ffe]);
+    assert_eq!(with((RX, 0x2000, 0xa000, 1)), []);
+    assert_eq!(with((R, 0x2000, 0x9000, 1)), []);
+}
+
+#[test]
+fn the_later_segment_decides_a_shared_page() {
+    let with = |first, second| {
+        let segments = [
+            (first, 0x1000, 0x8000, 0x1100),
+            (second, 0x2100, 0x9100, 0x100),
+        ];
+        addresses(&elf(&segments, &[(0x1010, WRPKRU), (0x2010, WRPKRU)]))
+    };
+    assert_eq!(with(RX, R), [0x8010]);
+    assert_eq!(with(R, RX), [0x9010]);
+    assert_eq!(with(RX, RX), [0x8010, 0x9010]);
+}
+
+#[test]
+fn damaged_files_are_errors() {
+    let file = elf(&[(RX, 0x1000, 0x8000, 0x100)], &[]);
+    for length in 0..0x1100 {
+        assert!(scan_elf(&file[..length]).is_err(), "{length} bytes");
+    }
+    assert!(matches!(scan_elf(&elf(&[], &[])), Err(Error::NotLoadable)));
+    assert!(matches!(
+        scan_elf(&elf(&[], &[(18, &[183])])),
+        Err(Error::Foreign)
+    ));
+    for field in (16..120).step_by(8) {
+        let _ = scan_elf(&elf(&[(RX, 0x1000, 0x8000, 0x100)], &[(field, &[0xff; 8])]));
+    }
+}
+
+#[test]
+fn finds_the_lazy_binders_xrstor_in_the_system_loader() {
+    let findings = scan_elf(&std::fs::read("/lib64/ld-linux-x86-64.so.2").unwrap()).unwrap();
+    assert!(findings.iter().any(|f| f.kind == Kind::Xrstor && !f.safe));
+}
