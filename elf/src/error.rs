@@ -52,6 +52,8 @@ pub enum Cause {
     Corrupt(String),
     #[error("needs the library {}, which was not found; install it, or add its folder to LD_LIBRARY_PATH", printable(.0))]
     MissingLibrary(String),
+    #[error("needs the program interpreter {}, which was not found; install the C library that it was built for", printable(.0))]
+    MissingInterpreter(String),
     #[error("cannot be rewritten: {0}")]
     CannotEdit(String),
 }

@@ -211,6 +211,17 @@ impl Image {
 
     /// The description of the first matching note in a `PT_NOTE` segment.
     pub fn note(&self, owner: &str, kind: u32) -> Option<&[u8]> {
+        let matches = |note: &note::Note| note.owner == owner.as_bytes() && note.kind == kind;
+        self.notes().find(matches).map(|note| note.description)
+    }
+
+    /// What follows `prefix` in the first version note that starts with it.
+    pub fn version_note(&self, prefix: &str) -> Option<&str> {
+        let mut versions = self.notes().filter(note::Note::is_version);
+        versions.find_map(|note| str::from_utf8(note.owner).ok()?.strip_prefix(prefix))
+    }
+
+    fn notes(&self) -> impl Iterator<Item = note::Note<'_>> {
         let segments = self.segments.iter().filter(|s| s.kind == abi::PT_NOTE);
         segments
             .filter_map(|s| {
@@ -220,8 +231,6 @@ impl Image {
                 ))
             })
             .flatten()
-            .find(|note| note.owner == owner.as_bytes() && note.kind == kind)
-            .map(|note| note.description)
     }
 }
 

@@ -4,10 +4,19 @@ use crate::records::u32_at;
 
 const HEADER: usize = 12;
 
+/// A note of this type has no description, and free text in place of an owner.
+pub(crate) const NT_VERSION: u32 = 1;
+
 pub(crate) struct Note<'a> {
     pub owner: &'a [u8],
     pub kind: u32,
     pub description: &'a [u8],
+}
+
+impl Note<'_> {
+    pub fn is_version(&self) -> bool {
+        self.kind == NT_VERSION && self.description.is_empty()
+    }
 }
 
 /// The notes of a segment aligned to `align`, up to the first damaged one.

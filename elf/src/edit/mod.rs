@@ -159,6 +159,9 @@ impl<'a> Editor<'a> {
     }
 
     /// Adds a note that is mapped at run time and listed in a `PT_NOTE`.
+    ///
+    /// `eu-elflint` reports every owner and type that it does not know. It accepts
+    /// [`Editor::add_version_note`].
     pub fn add_note(&mut self, owner: &str, kind: u32, description: &[u8]) -> Result<(), Error> {
         self.attempt(|editor| {
             check_name(owner)?;
@@ -169,6 +172,13 @@ impl<'a> Editor<'a> {
             editor.add_table(Role::Notes, abi::PT_NOTE, section, bytes);
             Ok(())
         })
+    }
+
+    /// Adds a note of type `NT_VERSION` (1), with `text` as its owner and no description.
+    ///
+    /// This is the one note with free content that `eu-elflint` accepts. [`Image::version_note`] reads it.
+    pub fn add_version_note(&mut self, text: &str) -> Result<(), Error> {
+        self.add_note(text, note::NT_VERSION, &[])
     }
 
     /// The bytes of the new file. The same calls on the same image always give the same bytes.

@@ -109,7 +109,8 @@ impl Editor<'_> {
             Role::Notes if !sections.is_empty() && headers().all(|s| s.name == NOTE_SECTION) => {
                 true
             }
-            Role::Notes => note::parse(bytes, align).all(|note| TOOL_NOTES.contains(&note.owner)),
+            Role::Notes => note::parse(bytes, align)
+                .all(|note| note.is_version() || TOOL_NOTES.contains(&note.owner)),
             _ => true,
         };
         if !described || !movable || is_referenced(self.image, old) {
