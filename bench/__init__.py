@@ -1,0 +1,1 @@
+"""Measures what hardening costs nginx. Run `python -m bench --help`."""

@@ -1,0 +1,117 @@
+"""Measures hardened nginx against stock. Exits 1 if a target is missed, 2 on failure."""
+
+import argparse
+import os
+import platform
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import cpu, footprint, table
+from bench.servers import Testbed
+from tests.support import product
+from tests.support.nginx import NGINX
+from tests.support.processes import SetupError
+
+SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening"]
+CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
+
+
+def at_least_two(text: str) -> int:
+    if int(text) < 2:
+        raise argparse.ArgumentTypeError("must be 2 or more")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("scenarios", nargs="*", metavar="SCENARIO", help=f"{', '.join(SCENARIOS)} (default: all)")
+    add("--pairs", type=at_least_two, default=16, help="fresh pairs of servers (default: 16)")
+    add("--rounds", type=at_least_two, default=24, help="rounds for each pair (default: 24)")
+    add("--curve", choices=CURVES, default="X25519", help="key exchange (default: X25519)")
+    add("--tls", choices=["1.2", "1.3"], default="1.3", help="protocol version (default: 1.3)")
+    add("--nginx", type=Path, default=NGINX, metavar="PATH", help=f"stock (default: {NGINX})")
+    other = parser.add_mutually_exclusive_group().add_argument
+    other("--hardened", type=Path, metavar="PATH", help="measure this output; do not harden")
+    other("--aa", action="store_true", help="compare stock with itself, to show the noise")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.scenarios) - set(SCENARIOS):
+        parser.error(f"no scenario {min(unknown)!r}; choose from {', '.join(SCENARIOS)}")
+    excluded = {"size", "hardening"} if arguments.aa else {"hardening"}
+    if arguments.aa or arguments.hardened:
+        if conflict := excluded.intersection(arguments.scenarios):
+            parser.error(f"{min(conflict)!r} needs a fresh output; leave out --aa and --hardened")
+        arguments.scenarios = arguments.scenarios or [s for s in SCENARIOS if s not in excluded]
+    arguments.scenarios = arguments.scenarios or SCENARIOS
+    return arguments
+
+
+def progress(message: str) -> None:
+    print(f"{message} ...", file=sys.stderr, flush=True)
+
+
+def harden(stock: Path, output: Path, *, timed: bool) -> list[table.Row]:
+    command = product.find_harden()
+    progress(f"hardening {stock}")
+    if not timed:
+        footprint.run_harden(command, stock, output, cache=None)
+        return []
+    cache = output.with_name("cache")
+    first, cached = (footprint.run_harden(command, stock, output, cache) for _ in range(2))
+    return [
+        *table.hardening_rows("first hardening", first, table.MAX_FIRST_SECONDS),
+        *table.hardening_rows("cached hardening", cached, table.MAX_CACHED_SECONDS),
+    ]
+
+
+def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+    stock, chosen = arguments.nginx, arguments.scenarios
+    hardened = stock if arguments.aa else arguments.hardened
+    rows, hardening_rows = [], []
+    if hardened is None:
+        hardened = folder / "nginx"
+        hardening_rows = harden(stock, hardened, timed="hardening" in chosen)
+    testbed = Testbed(folder, CURVES[arguments.curve], arguments.tls)
+    testbed.pin_client()
+    for name, scenario in cpu.SCENARIOS.items():
+        if name in chosen:
+            progress(f"measuring: {scenario.title}")
+            size = arguments.pairs, arguments.rounds
+            result = cpu.compare(testbed, stock, hardened, scenario, *size)
+            rows.append(table.cpu_row(scenario.title, result))
+    if "memory" in chosen:
+        progress("measuring: memory")
+        memory = (footprint.worker_memory(testbed, binary) for binary in (stock, hardened))
+        rows.append(table.memory_row(*memory))
+    if "size" in chosen:
+        rows += map(table.size_row, footprint.file_sizes(stock, hardened))
+    return rows + hardening_rows
+
+
+def describe(arguments: argparse.Namespace) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"Linux {platform.release()}, load average {os.getloadavg()[0]:.1f}\n"
+        f"TLS {arguments.tls}, {arguments.curve}, {arguments.pairs} pairs of {arguments.rounds} "
+        f"rounds{', stock against itself' if arguments.aa else ''}\n"
+    )
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    heading = describe(arguments)
+    try:
+        with tempfile.TemporaryDirectory(prefix="harden-bench-") as folder:
+            rows = measure(arguments, Path(folder))
+    except (SetupError, OSError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 2
+    print(heading, table.render(rows), sep="\n")
+    return int(any(row.verdict.startswith(table.MISSED) for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

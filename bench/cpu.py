@@ -1,0 +1,155 @@
+"""The worker's CPU time for a fixed amount of work, hardened against stock.
+
+A difference of 1% drowns in two kinds of noise. The machine's speed drifts, so the servers take
+turns in rounds of some tens of milliseconds, and only neighbouring rounds are compared. One process
+can be lucky in its address layout, so the servers are started afresh several times.
+"""
+
+import contextlib
+import random
+import ssl
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.servers import Server, Testbed
+from tests.support import clients, processes
+from tests.support.processes import SetupError
+
+CONNECTIONS = 16
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Scenario:
+    title: str
+    algorithm: str
+    # Handshakes or requests in one round.
+    operations: int
+    # The file to fetch over keep-alive connections; none for handshakes.
+    path: str | None = None
+
+
+SCENARIOS = {
+    "rsa": Scenario("handshake, RSA-2048", "rsa", 8),
+    "p256": Scenario("handshake, P-256", "ecdsa", 10),
+    "1k": Scenario("1 KB keep-alive request", "ecdsa", 24 * CONNECTIONS, "/1k"),
+    "100k": Scenario("100 KB keep-alive request", "ecdsa", 4 * CONNECTIONS, "/100k"),
+}
+
+
+@dataclass(frozen=True)
+class Round:
+    """Nanoseconds for one operation."""
+
+    stock: float
+    hardened: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    stock_ns: float
+    hardened_ns: float
+    ratio: float
+    interval: tuple[float, float]
+
+
+def compare(
+    testbed: Testbed, stock: Path, hardened: Path, scenario: Scenario, pairs: int, rounds: int
+) -> Comparison:
+    results = [
+        _run_pair(testbed, (stock, hardened), scenario, rounds, first=pair % 2)
+        for pair in range(pairs)
+    ]
+    ratios = [[each.hardened / each.stock for each in pair] for pair in results]
+    return Comparison(
+        statistics.median(each.stock for pair in results for each in pair),
+        statistics.median(each.hardened for pair in results for each in pair),
+        _median_of_all(ratios),
+        confidence_interval(ratios),
+    )
+
+
+def confidence_interval(ratios: list[list[float]]) -> tuple[float, float]:
+    """A 95% bootstrap interval of the median.
+
+    Rounds of one pair of servers share its luck, so pairs are resampled first, then their rounds.
+    """
+    chance = random.Random(0)
+
+    def resample() -> list[list[float]]:
+        return [chance.choices(pair, k=len(pair)) for pair in chance.choices(ratios, k=len(ratios))]
+
+    cuts = statistics.quantiles([_median_of_all(resample()) for _ in range(RESAMPLES)], n=40)
+    return cuts[0], cuts[-1]
+
+
+def _median_of_all(ratios: list[list[float]]) -> float:
+    return statistics.median(ratio for pair in ratios for ratio in pair)
+
+
+def _run_pair(
+    testbed: Testbed, binaries: tuple[Path, Path], scenario: Scenario, rounds: int, first: int
+) -> list[Round]:
+    order = [first, 1 - first]
+    with contextlib.ExitStack() as stack:
+        turns = {}
+        for side in order:
+            server = stack.enter_context(testbed.serve(binaries[side], scenario.algorithm))
+            turns[side] = server, stack.enter_context(_workload(server, testbed.tls, scenario))
+        results = []
+        for _ in range(1 + rounds):
+            times = {side: _cpu_time(*turns[side]) / scenario.operations for side in order}
+            results.append(Round(times[0], times[1]))
+            order.reverse()
+    # The first round pays for page faults and lazy initialisation.
+    return results[1:]
+
+
+def _cpu_time(server: Server, work: Callable[[], None]) -> int:
+    def total() -> int:
+        # The kernel brings the counter up to date when the worker goes to sleep.
+        processes.wait_until_asleep(server.worker)
+        fields = processes.proc_file(server.worker, "schedstat").split()
+        if not fields:
+            raise SetupError(f"/proc/{server.worker}/schedstat: missing; did the worker exit?")
+        return int(fields[0])
+
+    before = total()
+    work()
+    return total() - before
+
+
+@contextlib.contextmanager
+def _workload(
+    server: Server, tls: ssl.SSLContext, scenario: Scenario
+) -> Iterator[Callable[[], None]]:
+    def handshakes() -> None:
+        for _ in range(scenario.operations):
+            connection = clients.connect(server.port, tls)
+            # nginx answers close_notify by closing, which shows that it did all of its part.
+            with connection, contextlib.suppress(ssl.SSLEOFError):
+                connection.unwrap()
+
+    if scenario.path is None:
+        yield handshakes
+        return
+
+    request = clients.request_for(scenario.path)
+    with contextlib.ExitStack() as stack:
+        connections = [
+            stack.enter_context(clients.connect(server.port, tls)) for _ in range(CONNECTIONS)
+        ]
+
+        def requests() -> None:
+            for _ in range(scenario.operations // CONNECTIONS):
+                for connection in connections:
+                    connection.sendall(request)
+                # Reading only afterwards keeps the worker from sleeping between requests, which
+                # would add to both sides and so hide part of the overhead.
+                processes.wait_until_asleep(server.worker, interval=0)
+                for connection in connections:
+                    clients.read_response(connection)
+
+        yield requests

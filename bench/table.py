@@ -1,0 +1,89 @@
+"""The targets, and the table that sets the measurements against them."""
+
+from typing import NamedTuple
+
+from bench.cpu import Comparison
+from bench.footprint import CONNECTIONS, Cost, FileSize
+
+MAX_CPU_RATIO = 1.03
+MAX_MEMORY_RATIO = 1.15
+MAX_SIZE_RATIO = 1.10
+MAX_FIRST_SECONDS = 120
+MAX_CACHED_SECONDS = 3
+MAX_HARDENING_MB = 2000
+
+MISSED = "MISSED"
+
+
+class Row(NamedTuple):
+    measure: str
+    stock: str = ""
+    hardened: str = ""
+    change: str = ""
+    target: str = ""
+    verdict: str = ""
+
+
+def _change(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}"
+
+
+def _verdict(value: float, limit: float) -> str:
+    return "met" if value <= limit else MISSED
+
+
+def cpu_row(title: str, result: Comparison) -> Row:
+    low, high = result.interval
+    verdict = _verdict(result.ratio, MAX_CPU_RATIO)
+    return Row(
+        f"CPU: {title}",
+        f"{result.stock_ns / 1000:.1f} us",
+        f"{result.hardened_ns / 1000:.1f} us",
+        f"{_change(result.ratio)} [{_change(low)}, {_change(high)}]",
+        _change(MAX_CPU_RATIO),
+        f"{verdict} (within noise)" if low <= MAX_CPU_RATIO < high else verdict,
+    )
+
+
+def _bytes_row(measure: str, stock: int, hardened: int, limit: float) -> Row:
+    ratio = hardened / stock
+    sizes = f"{stock / 1000:,.0f} kB", f"{hardened / 1000:,.0f} kB"
+    return Row(measure, *sizes, _change(ratio), _change(limit), _verdict(ratio, limit))
+
+
+def memory_row(stock: int, hardened: int) -> Row:
+    return _bytes_row(f"worker RSS, {CONNECTIONS:,} connections", stock, hardened, MAX_MEMORY_RATIO)
+
+
+def size_row(file: FileSize) -> Row:
+    if file.stock is None:
+        return Row(f"size: {file.name}", "", f"{file.hardened / 1000:,.0f} kB", "new file")
+    return _bytes_row(f"size: {file.name}", file.stock, file.hardened, MAX_SIZE_RATIO)
+
+
+def hardening_rows(title: str, cost: Cost, max_seconds: int) -> list[Row]:
+    figures = [
+        ("time", cost.seconds, max_seconds, "s"),
+        ("peak memory", cost.peak_bytes / 1e6, MAX_HARDENING_MB, "MB"),
+    ]
+    return [
+        Row(
+            f"{title}: {name}",
+            hardened=f"{value:.1f} {unit}",
+            target=f"{limit} {unit}",
+            verdict=_verdict(value, limit),
+        )
+        for name, value, limit, unit in figures
+    ]
+
+
+def render(rows: list[Row]) -> str:
+    lines = [Row("measure", "stock", "hardened", "change [95% interval]", "at most"), *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    columns = list(zip("<>>>><", widths, strict=True))
+    return "\n".join(
+        "  ".join(
+            f"{cell:{align}{width}}" for cell, (align, width) in zip(line, columns, strict=True)
+        ).rstrip()
+        for line in lines
+    )
