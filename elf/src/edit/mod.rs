@@ -6,6 +6,7 @@
 //! longer fits moves out.
 
 mod dynamic;
+mod header_room;
 mod layout;
 mod memory;
 mod moved_unwind;
@@ -189,6 +190,7 @@ impl<'a> Editor<'a> {
             let old_dynamic = editor.place_dynamic()?;
             editor.place_frames()?;
             editor.place_tables()?;
+            editor.update_old_header()?;
             editor.write_dynamic(old_dynamic)?;
             editor.renumber_sections()?;
             editor.write_tables()?;

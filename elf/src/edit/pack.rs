@@ -8,16 +8,12 @@
 //! A run of tables and the padding after it form an arena. When an arena overflows, its cheapest
 //! tables leave for another arena, or else for a new segment at the end.
 
-use super::memory::Load;
-use super::tables::{ANCHOR_SECTION, Role, Table, is_padding};
-use super::{Editor, Outcome, holds_gadget, refuse, sections};
+use std::ops::Range;
+
+use super::tables::{Role, Table, is_padding};
+use super::{Editor, Outcome, holds_gadget, refuse};
 use crate::records::{HEADER_SIZE, SEGMENT_SIZE};
 use crate::{FileOffset, PAGE_SIZE, Vaddr, abi};
-
-const ANCHOR_SIZE: u64 = 8;
-
-/// The most file padding that is spent on keeping a program loadable by Linux before 5.18.
-const HEADER_PADDING_LIMIT: u64 = 1 << 20;
 
 #[derive(Clone)]
 struct Arena {
@@ -93,6 +89,10 @@ impl Editor<'_> {
 
         // The size of the header table depends on whether the packing needs another segment.
         let mut arenas = self.arenas();
+        reserve(&mut self.tables, 1);
+        if !self.headers_stay_in_front(&arenas, headers) && self.add_front_page(headers) {
+            arenas = self.arenas();
+        }
         for extra in 0..=1 {
             reserve(&mut self.tables, extra);
             if !self.headers_stay_in_front(&arenas, headers) {
@@ -132,9 +132,7 @@ impl Editor<'_> {
                 continue;
             };
             match arenas.last_mut() {
-                Some(arena)
-                    if arena.load == load && is_padding(self.image, arena.end..table.old.start) =>
-                {
+                Some(arena) if arena.load == load && self.is_unused(arena.end..table.old.start) => {
                     arena.end = table.old.end;
                     arena.members.push(index);
                 }
@@ -146,6 +144,16 @@ impl Editor<'_> {
                     members: vec![index],
                 }),
             }
+        }
+        for arena in &mut arenas {
+            let rest = arena.end..self.memory.loads[arena.load].stored_end();
+            let starts = self
+                .sections
+                .overlapping(&rest)
+                .into_iter()
+                .map(|i| self.sections.entries[i].header.vaddr);
+            let next = starts.min().filter(|&next| self.is_unused(arena.end..next));
+            arena.end = next.unwrap_or(arena.end);
         }
         for (index, load) in self
             .memory
@@ -170,6 +178,14 @@ impl Editor<'_> {
             }
         }
         arenas
+    }
+
+    /// Whether a gap is padding, or zeros that no section claims, such as an earlier edit leaves.
+    fn is_unused(&self, gap: Range<Vaddr>) -> bool {
+        let bytes = self.image.read(gap.start, (gap.end - gap.start) as usize);
+        let is_unclaimed = self.sections.present && self.sections.overlapping(&gap).is_empty();
+        is_unclaimed && bytes.is_some_and(|bytes| bytes.iter().all(|&b| b == 0))
+            || is_padding(self.image, gap)
     }
 
     /// Fills the arenas, and returns them with the tables that fit in none.
@@ -228,52 +244,8 @@ impl Editor<'_> {
         Ok(())
     }
 
-    /// Gives the program headers their own segment, when code or data blocks them at the front.
-    ///
-    /// Linux before 5.18 takes their address to be the first segment's plus their file offset, so
-    /// the best place is the padding after a segment that is mapped by that same rule.
-    fn add_header_segment(&mut self, headers: usize) {
-        let count = self.memory.loads.len() + self.segments.len() + 1;
-        self.tables[headers].bytes = vec![0; count * SEGMENT_SIZE];
-        let size = self.tables[headers].size() + ANCHOR_SIZE;
-        let loads = &self.memory.loads;
-        let base = |load: &Load| {
-            load.offset
-                .map(|offset| Vaddr(load.vaddr.0.wrapping_sub(offset.0)))
-        };
-        let has_room = |&i: &usize| {
-            loads[i].is_plain()
-                && base(&loads[i]) == base(&loads[0])
-                && self.memory.free_room_after(i) >= size + 8
-        };
-        let (position, at) = match (0..loads.len()).find(has_room) {
-            Some(before) => (before + 1, loads[before].end().align_up(8)),
-            None => (loads.len(), self.memory.next_address().align_up(8)),
-        };
-        let is_program = self.image.entry() != Vaddr(0);
-        let offset = base(&loads[0]).map(|base| FileOffset(at - base));
-        let offset = offset.filter(|offset| {
-            is_program && offset.0 <= self.image.bytes().len() as u64 + HEADER_PADDING_LIMIT
-        });
-        let load = Load {
-            bytes: vec![0; size as usize],
-            offset,
-            ..Load::new(at, abi::PF_R)
-        };
-        self.memory.loads.insert(position, load);
-        self.move_table(headers, at);
-
-        let anchor = sections::allocated(ANCHOR_SECTION, abi::SHT_PROGBITS, 0, 8);
-        let index = self
-            .sections
-            .named(ANCHOR_SECTION)
-            .unwrap_or_else(|| self.sections.add(anchor));
-        let anchor = &mut self.sections.entries[index].header;
-        (anchor.vaddr, anchor.size) = (at + (size - ANCHOR_SIZE), ANCHOR_SIZE);
-    }
-
     /// Points everything that describes a table at its new address and size.
-    fn move_table(&mut self, index: usize, to: Vaddr) {
+    pub(super) fn move_table(&mut self, index: usize, to: Vaddr) {
         let table = &mut self.tables[index];
         table.at = Some(to);
         let distance = to - table.old.start;

@@ -1,0 +1,8 @@
+//! Tests against real tools: gcc builds the inputs, and the loader, strip, eu-elflint, gdb and ldd judge.
+
+mod editing;
+mod reading;
+mod resolving;
+mod shapes;
+mod support;
+mod unwinding;
