@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use super::{Outcome, refuse};
 use crate::records::slice;
-use crate::{FileOffset, Image, PAGE_SIZE, Vaddr, abi};
+use crate::{FileOffset, Image, PAGE_SIZE, Relocation, Vaddr, abi};
 
 /// Code reaches no further than this with a 32-bit displacement.
 const LARGEST_SECTION: u64 = 1 << 31;
+const LARGEST_SKIP: u64 = 1 << 28;
 const INT3: u8 = 0xcc;
 
 /// A `PT_LOAD` and its contents.
@@ -64,6 +65,8 @@ impl Load {
 /// Never empty, and sorted by address.
 pub(super) struct Memory {
     pub loads: Vec<Load>,
+    /// No new segment starts below this.
+    floor: Vaddr,
 }
 
 impl Memory {
@@ -84,6 +87,7 @@ impl Memory {
             });
         Self {
             loads: loads.collect(),
+            floor: relocation_reach(image),
         }
     }
 
@@ -112,7 +116,7 @@ impl Memory {
 
     /// Where a new segment starts: on a fresh page, at the offset within it at which the file ends.
     pub fn next_address(&self) -> Vaddr {
-        self.end().align_up(PAGE_SIZE) + self.last().stored_end().0 % PAGE_SIZE
+        self.end().max(self.floor).align_up(PAGE_SIZE) + self.last().stored_end().0 % PAGE_SIZE
     }
 
     /// Reserves space above everything else.
@@ -201,4 +205,20 @@ impl Memory {
         }
         all_zero
     }
+}
+
+/// `eu-elflint` takes a relocation to be as wide as its symbol, even a function, and reports a text
+/// relocation if that reaches a read-only segment. Skipping those addresses costs no file space.
+fn relocation_reach(image: &Image) -> Vaddr {
+    let end = |relocation: &Relocation| {
+        let size = image.dynamic_symbols().get(relocation.symbol)?.size;
+        let is_plausible = size < LARGEST_SKIP && image.offset_of(relocation.at).is_some();
+        is_plausible.then(|| relocation.at + size + 1)
+    };
+    image
+        .relocations()
+        .iter()
+        .filter_map(end)
+        .max()
+        .unwrap_or_default()
 }

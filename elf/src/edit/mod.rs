@@ -89,6 +89,12 @@ impl<'a> Editor<'a> {
     /// Overwrites bytes of the input, or of an added section.
     pub fn patch(&mut self, at: Vaddr, bytes: &[u8]) -> Result<(), Error> {
         self.attempt(|editor| {
+            let dynamic = editor.image.segment(abi::PT_DYNAMIC);
+            if dynamic.is_some_and(|table| {
+                overlap(&(table.vaddr..table.end()), &(at..at + bytes.len() as u64))
+            }) {
+                return refuse(format!("{at} is in the dynamic table, which is rebuilt"));
+            }
             let target = if at < editor.original_end {
                 editor.original_mut(at, bytes.len())?
             } else {

@@ -32,6 +32,19 @@ fn an_export_moves_to_added_code() {
 }
 
 #[test]
+fn a_large_export_does_not_look_like_a_text_relocation() {
+    let scratch = Scratch::new();
+    let source =
+        "const char table[50000] = {1}; int value(void) { return *(volatile char *)table; }";
+    let input = library(&scratch, "old/libv.so", source, "");
+    scratch.gcc("main", PRINT_VALUE, "-Lold -lv");
+    let mut editor = Editor::new(&input).unwrap();
+    add_constant(&mut editor, 0);
+    let output = scratch.save("new/libv.so", editor);
+    scratch.check(&input, &output, "LD_LIBRARY_PATH=new ./main", "1\n");
+}
+
+#[test]
 fn a_renamed_import_binds_to_the_new_name() {
     // Taking the address of an import puts it in the hash table.
     let source = "#include <stdlib.h>\nvoid *address(void) { return rand; } int value(void) { return rand(); }";
@@ -264,6 +277,10 @@ fn impossible_edits_are_refused_by_name() {
     let results = [
         (editor.patch(Vaddr(u64::MAX), &[0, 0]), "not stored"),
         (editor.patch(Vaddr(64), &[0]), "rebuilt"),
+        (
+            editor.patch(input.segment(abi::PT_DYNAMIC).unwrap().vaddr, &[0]),
+            "rebuilt",
+        ),
         (
             editor.add_section("x", Access::Read, 1, 3).map(drop),
             "alignment 3",

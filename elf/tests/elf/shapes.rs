@@ -79,6 +79,25 @@ shapes! {
     static_with_no_sections: "-static", NO_SECTIONS;
 }
 
+#[test]
+fn a_note_of_the_programs_own_stays_put_and_the_headers_move() {
+    let scratch = Scratch::new();
+    let source = r#"
+        asm(".section .note.own, \"a\", @note; .balign 8; .long 4, 8, 77; .asciz \"own\"; own: .quad 5; .text");
+        extern const long own;
+        int main(void) { return own != 5; }"#;
+    let mut input = scratch.gcc("in", source, "");
+    for _ in 0..2 {
+        let mut editor = Editor::new(&input).unwrap();
+        add_constant(&mut editor, 0);
+        editor.add_version_note("test").unwrap();
+        input = scratch.save("out", editor);
+        let headers = input.segment(harden_elf::abi::PT_PHDR).unwrap();
+        assert!(headers.vaddr > Vaddr(64) && headers.vaddr.0 == headers.offset.0);
+        scratch.run("./out; strip out; ./out");
+    }
+}
+
 /// What hardening adds to a library.
 fn gate(library: &Image, stub_bytes: u64) -> Editor<'_> {
     let mut editor = Editor::new(library).unwrap();
