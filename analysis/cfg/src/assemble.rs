@@ -34,6 +34,9 @@ pub(crate) fn assemble(layout: Layout, mut found: Found, unwind: Unwind) -> Cfg 
         functions,
         branches,
         data_in_code: data_in_code(&layout, &found),
+        text: layout.text.ranges().collect(),
+        go_code: layout.go_code,
+        instruction_bytes: found.covered,
         plt_entries: layout.plt_entries,
         address_loads: found.address_loads,
         jump_tables: found.jump_tables,
@@ -161,7 +164,13 @@ fn data_in_code(layout: &Layout, found: &Found) -> Vec<Range<Vaddr>> {
                 .next_set(gap..from)
                 .into_iter()
                 .chain(found.accessed.next_set(gap..from));
-            let start = named.fold(layout.text.skip_padding(gap..from), u64::min);
+            // Padding follows code. What opens a section may be the rest of a table.
+            let padding_end = if gap == part.start {
+                gap
+            } else {
+                layout.text.skip_padding(gap..from)
+            };
+            let start = named.fold(padding_end, u64::min);
             data.extend((start < from).then_some(Vaddr(start)..Vaddr(from)));
         }
     }

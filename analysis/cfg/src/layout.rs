@@ -26,6 +26,7 @@ pub(crate) struct Layout<'a> {
     pub plt_entries: Vec<PltEntry>,
     /// Functions' extents according to the unwind tables; sorted and disjoint.
     pub described: Vec<Range<u64>>,
+    pub go_code: Range<u64>,
     /// Function symbols, and what the loader runs.
     pub named: Vec<u64>,
     /// Symbols for parts that a compiler split off their function.
@@ -53,6 +54,7 @@ impl<'a> Layout<'a> {
             text,
             plt,
             described: Vec::new(),
+            go_code: 0..0,
             named: Vec::new(),
             cold: HashSet::new(),
             objects: Vec::new(),
@@ -99,6 +101,9 @@ impl<'a> Layout<'a> {
 
     fn read_extents(&mut self, image: &Image, unwind: &Unwind) {
         let mut ranges = go::functions(image);
+        if let (Some(first), Some(last)) = (ranges.first(), ranges.last()) {
+            self.go_code = first.start..last.end;
+        }
         ranges.extend(unwind.entries.iter().map(|entry| entry.start..entry.end));
         ranges.retain(|range| !range.is_empty() && self.may_hold_code(range.start));
         ranges.sort_by_key(|range| range.start);

@@ -45,6 +45,9 @@ pub struct Cfg {
     address_loads: Vec<AddressLoad>,
     jump_tables: Vec<JumpTable>,
     instruction_starts: bitmap::Bitmap,
+    instruction_bytes: bitmap::Bitmap,
+    text: Vec<Range<u64>>,
+    go_code: Range<u64>,
     data_in_code: Vec<Range<Vaddr>>,
     slots: HashMap<u64, layout::Slot>,
     unwind: Unwind,
@@ -138,6 +141,20 @@ impl Cfg {
     /// The stretches of executable sections that are neither code nor padding, sorted.
     pub fn data_in_code(&self) -> &[Range<Vaddr>] {
         &self.data_in_code
+    }
+
+    /// Whether this byte is alignment filler in an executable section, which no known path runs.
+    pub fn is_padding(&self, address: Vaddr) -> bool {
+        let data = &self.data_in_code;
+        let next_data = data.get(data.partition_point(|range| range.end <= address));
+        !self.instruction_bytes.get(address.0)
+            && self.text.iter().any(|part| part.contains(&address.0))
+            && !next_data.is_some_and(|range| range.contains(&address))
+    }
+
+    /// Whether Go's runtime describes this address in its own tables.
+    pub fn is_go_code(&self, address: Vaddr) -> bool {
+        self.go_code.contains(&address.0)
     }
 
     pub fn unwind(&self) -> &Unwind {

@@ -69,6 +69,11 @@ impl Unwind {
         })
     }
 
+    /// Where the table starts, if there is one.
+    pub fn address(&self) -> Option<Vaddr> {
+        (self.address != 0).then_some(Vaddr(self.address))
+    }
+
     fn entry_covering(&self, address: u64) -> Option<&Entry> {
         let index = self
             .entries
@@ -90,7 +95,7 @@ impl Unwind {
     }
 
     /// The rules in force before the instruction at `address` runs.
-    pub fn row_at(&self, address: Vaddr) -> Option<UnwindTableRow<usize>> {
+    fn row_at(&self, address: Vaddr) -> Option<UnwindTableRow<usize>> {
         let offset = EhFrameOffset(self.entry_covering(address.0)?.offset);
         let section = EhFrame::new(&self.bytes, LittleEndian);
         let bases = BaseAddresses::default().set_eh_frame(self.address);
@@ -101,13 +106,6 @@ impl Unwind {
         fde.unwind_info_for_address(&section, &bases, &mut context, address.0)
             .ok()
             .cloned()
-    }
-
-    /// The bytes of an expression in one of this table's rows.
-    pub fn expression(&self, expression: gimli::UnwindExpression<usize>) -> Option<&[u8]> {
-        self.bytes
-            .get(expression.offset..)?
-            .get(..expression.length)
     }
 
     pub(crate) fn rule_at(&self, address: u64) -> Option<FrameRule> {

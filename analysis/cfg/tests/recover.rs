@@ -164,11 +164,7 @@ fn frame_rules_follow_the_unwind_tables() {
         (&["-O0"], (FrameBase::Rbp, 16, Some(-16))),
     ] {
         let fixture = Fixture::build(flags);
-        let call = fixture
-            .cfg
-            .function_at(fixture.at("die"))
-            .unwrap()
-            .blocks[0];
+        let call = fixture.cfg.function_at(fixture.at("die")).unwrap().blocks[0];
         assert!(matches!(call.exit, Exit::Call { .. }));
         let rule = fixture.cfg.frame_rule(call.end).unwrap();
         assert_eq!((rule.base, rule.cfa_offset, rule.saved_rbp), expected);
