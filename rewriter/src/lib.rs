@@ -1,1 +1,4 @@
 //! Carries out a plan on ELF images.
+
+pub mod gadgets;
+mod mover;

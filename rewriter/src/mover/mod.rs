@@ -1,0 +1,313 @@
+//! Changes how instructions are encoded, without changing what they do or where calls return.
+//!
+//! Original addresses never move. An instruction is re-encoded where it stands, or its branch is
+//! sent through an island, or it runs from a stub in a new section:
+//!
+//! ```text
+//! site:  jmp stub ───────▶ stub:  the window's instructions, re-encoded
+//!        int3 ...                 jmp back ─┐
+//! back:  ◀──────────────────────────────────┘
+//! ```
+//!
+//! The caller says which byte patterns are forbidden, and no change leaves one behind.
+
+mod lower;
+mod reencode;
+mod stub;
+mod window;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use harden_cfg::Cfg;
+use harden_elf::{Image, Vaddr};
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, OpKind, Register};
+
+use stub::Place;
+pub(crate) use stub::Stub;
+pub(crate) use window::has_computed_jump;
+
+pub(crate) const INT3: u8 = 0xcc;
+pub(crate) const NOP: u8 = 0x90;
+const JUMP_LEN: u64 = 5;
+/// Enough to change the two low bytes of a displacement.
+const MAX_SHIFT: u64 = 520;
+
+/// What the caller wants kept out of the code, and how it wants some instructions rewritten.
+#[derive(Clone, Copy)]
+pub(crate) struct Rules {
+    /// The length of every forbidden pattern.
+    pub pattern_len: usize,
+    pub is_forbidden: fn(&[u8]) -> bool,
+    /// Emits a substitute for an instruction and returns true, or leaves it to the mover.
+    pub substitute: fn(&mut Stub, &Instruction) -> Option<bool>,
+}
+
+impl Rules {
+    fn allow(&self, bytes: &[u8]) -> bool {
+        !bytes.windows(self.pattern_len).any(self.is_forbidden)
+    }
+}
+
+/// Collects the changes to one image. A method that fails leaves them as they were.
+pub(crate) struct Mover<'a> {
+    image: &'a Image,
+    cfg: &'a Cfg,
+    rules: Rules,
+    /// Code that may only be changed when it is itself at fault.
+    pinned: Vec<Range<Vaddr>>,
+    /// Disjoint, by address.
+    patches: BTreeMap<Vaddr, Vec<u8>>,
+    stubs: Vec<Stub>,
+    next_stub: Vaddr,
+}
+
+impl<'a> Mover<'a> {
+    /// Stubs are laid out from `base`.
+    pub fn new(
+        image: &'a Image,
+        cfg: &'a Cfg,
+        rules: Rules,
+        base: Vaddr,
+        pinned: Vec<Range<Vaddr>>,
+    ) -> Self {
+        Mover {
+            image,
+            cfg,
+            rules,
+            pinned,
+            patches: BTreeMap::new(),
+            stubs: Vec::new(),
+            next_stub: base,
+        }
+    }
+
+    pub fn finish(self) -> (BTreeMap<Vaddr, Vec<u8>>, Vec<Stub>) {
+        (self.patches, self.stubs)
+    }
+
+    /// Whether an earlier change has replaced any byte of `range`.
+    pub fn is_patched(&self, range: Range<Vaddr>) -> bool {
+        let last = self.patches.range(..range.end).next_back();
+        last.is_some_and(|(&at, bytes)| at + bytes.len() as u64 > range.start)
+    }
+
+    /// Replaces bytes, unless that would leave a forbidden pattern in or next to them.
+    pub fn overwrite(&mut self, at: Vaddr, bytes: Vec<u8>) -> Option<()> {
+        self.commit(vec![(at, bytes)], Vec::new())
+    }
+
+    /// Gives the instruction another encoding of the same length.
+    pub fn reencode(&mut self, instruction: &Instruction) -> Option<()> {
+        let at = Vaddr(instruction.ip());
+        let bytes = reencode::alternative(instruction, self.image.read(at, instruction.len())?)?;
+        self.overwrite(at, bytes)
+    }
+
+    /// Sends a call or a long jump through an island, which leaves a return address as it was.
+    pub fn reroute(&mut self, branch: &Instruction) -> Option<()> {
+        let (at, next) = (Vaddr(branch.ip()), Vaddr(branch.next_ip()));
+        let mut site = self.image.read(at, branch.len())?.to_vec();
+        let opcode = site.len().checked_sub(JUMP_LEN as usize)?;
+        let mut onward = *branch;
+        if branch.is_call_near_indirect() {
+            site.fill(NOP);
+            site[opcode] = 0xe8;
+            onward.set_code(Code::Jmp_rm64);
+            if branch.memory_base() == Register::RSP {
+                lower::displace(&mut onward, 8)?;
+            }
+        } else if branch.is_call_near() || branch.is_jmp_near() || branch.is_jcc_near() {
+            onward = Instruction::with_branch(Code::Jmp_rel32_64, branch.near_branch64()).ok()?;
+        } else {
+            return None;
+        }
+        let is_call = branch.is_call_near() || branch.is_call_near_indirect();
+        (0..MAX_SHIFT).find_map(|shift| {
+            let mut island = self.stub_at(self.next_stub + shift, at);
+            island.describe(if is_call {
+                Place::Called
+            } else {
+                Place::before(at)
+            });
+            island.emit(onward)?;
+            site[opcode + 1..].copy_from_slice(&displacement(next, island.start())?);
+            self.commit(vec![(at, site.clone())], vec![island])
+        })
+    }
+
+    /// Moves `instruction` to a stub, with as few of its neighbours as make room for the jump.
+    pub fn relocate(&mut self, instruction: &Instruction) -> Option<()> {
+        let mut windows = self.windows_around(instruction, JUMP_LEN).into_iter();
+        windows
+            .find_map(|window| self.relocate_window(&window))
+            .or_else(|| {
+                let mut windows = self.windows_around(instruction, 2).into_iter();
+                windows.find_map(|window| self.relocate_by_hop(&window))
+            })
+    }
+
+    fn relocate_window(&mut self, window: &[Instruction]) -> Option<()> {
+        let site = span(window);
+        let dead = self.dead_registers(window);
+        (0..MAX_SHIFT).find_map(|shift| {
+            let stub = self.build(window, &dead, self.next_stub + shift)?;
+            let jump = padded(jump(site.start, stub.start())?, &site);
+            self.commit(vec![(site.start, jump)], vec![stub])
+        })
+    }
+
+    /// A window too short for a long jump takes a short one, to a long one nearby. That stands in
+    /// padding, or in the room that moving a longer window frees.
+    fn relocate_by_hop(&mut self, window: &[Instruction]) -> Option<()> {
+        let site = span(window);
+        // Go may stop a goroutine at any address of its own, and a hop has the wrong frame size.
+        if self.cfg.is_go_code(site.start) {
+            return None;
+        }
+        let dead = self.dead_registers(window);
+        self.hops_near(&site).into_iter().find_map(|(hop, donor)| {
+            let short = i8::try_from((hop - (site.start + 2)) as i64).ok()?;
+            let donor_dead = self.dead_registers(&donor);
+            (0..MAX_SHIFT).find_map(|shift| {
+                let mut stubs = vec![self.build(window, &dead, self.next_stub + shift)?];
+                let mut patches = vec![(site.start, padded(vec![0xeb, short as u8], &site))];
+                let onward = jump(hop, stubs[0].start())?;
+                if donor.is_empty() {
+                    patches.push((hop, onward));
+                } else {
+                    let freed = span(&donor);
+                    stubs.push(self.build(&donor, &donor_dead, stubs[0].end() + 1)?);
+                    let jumps = [jump(freed.start, stubs[1].start())?, onward].concat();
+                    patches.push((freed.start, padded(jumps, &freed)));
+                }
+                self.commit(patches, stubs)
+            })
+        })
+    }
+
+    fn stub_at(&self, start: Vaddr, site: Vaddr) -> Stub {
+        // Go keeps nothing below rsp, and a goroutine's stack may not have 128 bytes to spare.
+        Stub::new(
+            start,
+            self.rules,
+            if self.cfg.is_go_code(site) { 0 } else { 128 },
+        )
+    }
+
+    fn build(&self, window: &[Instruction], dead: &[Vec<Register>], start: Vaddr) -> Option<Stub> {
+        let site = span(window);
+        let mut stub = self.stub_at(start, site.start);
+        for (instruction, dead) in window.iter().zip(dead) {
+            let at = Vaddr(instruction.ip());
+            stub.describe(Place::before(at));
+            if !(self.rules.substitute)(&mut stub, instruction)? {
+                stub.emit_equivalent(instruction, self.image.read(at, instruction.len())?, dead)?;
+            }
+        }
+        if window::falls_through(window.last()?) {
+            stub.describe(Place::before(site.end));
+            stub.emit(Instruction::with_branch(Code::Jmp_rel32_64, site.end.0).ok()?)?;
+        }
+        Some(stub)
+    }
+
+    /// For each instruction, the registers that its replacement may use without saving them.
+    fn dead_registers(&self, window: &[Instruction]) -> Vec<Vec<Register>> {
+        let at = |instruction: &Instruction| Vaddr(instruction.ip());
+        let has_operand_to_split =
+            |i: &Instruction| i.op_kinds().any(|kind| kind != OpKind::Register);
+        // Liveness has no edges for exceptions that a faulting instruction throws.
+        let liveness = window
+            .iter()
+            .find(|i| has_operand_to_split(i) && !self.cfg.unwind().has_exception_table(at(i)))
+            .and_then(|instruction| self.cfg.function_containing(at(instruction)))
+            .map(|function| self.cfg.liveness(self.image, function));
+        let dead_at = |instruction| {
+            let live = liveness
+                .as_ref()
+                .map(|liveness| liveness.before(at(instruction)));
+            lower::SCRATCH
+                .into_iter()
+                .filter(|&r| live.is_some_and(|live| !live.contains(r)))
+                .collect()
+        };
+        window.iter().map(dead_at).collect()
+    }
+
+    fn commit(&mut self, patches: Vec<(Vaddr, Vec<u8>)>, stubs: Vec<Stub>) -> Option<()> {
+        let ranges: Vec<_> = patches
+            .iter()
+            .map(|(at, bytes)| *at..*at + bytes.len() as u64)
+            .collect();
+        if ranges.iter().any(|range| self.is_patched(range.clone())) {
+            return None;
+        }
+        self.patches.extend(patches);
+        let margin = self.rules.pattern_len as u64 - 1;
+        let is_clean = |range: &Range<Vaddr>| {
+            let around = range.start.0.saturating_sub(margin)..(range.end + margin).0;
+            self.rules
+                .allow(&around.map(|at| self.byte(Vaddr(at))).collect::<Vec<_>>())
+        };
+        if !ranges.iter().all(is_clean) || ranges.iter().any(|range| self.is_relocated(range)) {
+            self.patches
+                .retain(|at, _| ranges.iter().all(|range| range.start != *at));
+            return None;
+        }
+        // The byte between two stubs keeps a pattern from spanning them.
+        self.next_stub = stubs.last().map_or(self.next_stub, |stub| stub.end() + 1);
+        self.stubs.extend(stubs);
+        Some(())
+    }
+
+    /// Whether the loader writes to these bytes, through a text relocation.
+    fn is_relocated(&self, range: &Range<Vaddr>) -> bool {
+        self.image
+            .relocations()
+            .iter()
+            .any(|r| r.at < range.end && range.start < r.at + 8)
+    }
+
+    fn byte(&self, at: Vaddr) -> u8 {
+        let patch = self.patches.range(..=at).next_back();
+        let patched = patch.and_then(|(&start, bytes)| bytes.get((at - start) as usize));
+        patched
+            .or_else(|| self.image.read(at, 1)?.first())
+            .copied()
+            .unwrap_or(0)
+    }
+}
+
+/// The recovered instructions that have a byte in `range`.
+pub(crate) fn instructions_over(image: &Image, cfg: &Cfg, range: Range<Vaddr>) -> Vec<Instruction> {
+    let starts = (range.start.0.saturating_sub(14)..range.end.0).map(Vaddr);
+    let decoded = starts
+        .filter(|&at| cfg.is_instruction(at))
+        .filter_map(|at| decode(image, at));
+    decoded
+        .filter(|instruction| instruction.next_ip() > range.start.0)
+        .collect()
+}
+
+fn decode(image: &Image, at: Vaddr) -> Option<Instruction> {
+    Some(Decoder::with_ip(64, image.read_to_end(at)?, at.0, DecoderOptions::NONE).decode())
+}
+
+fn span(window: &[Instruction]) -> Range<Vaddr> {
+    Vaddr(window.first().map_or(0, Instruction::ip))
+        ..Vaddr(window.last().map_or(0, Instruction::next_ip))
+}
+
+pub(crate) fn displacement(next: Vaddr, target: Vaddr) -> Option<[u8; 4]> {
+    Some(i32::try_from((target - next) as i64).ok()?.to_le_bytes())
+}
+
+fn jump(from: Vaddr, to: Vaddr) -> Option<Vec<u8>> {
+    Some([&[0xe9][..], &displacement(from + JUMP_LEN, to)?].concat())
+}
+
+fn padded(mut bytes: Vec<u8>, site: &Range<Vaddr>) -> Vec<u8> {
+    bytes.resize((site.end - site.start) as usize, INT3);
+    bytes
+}
