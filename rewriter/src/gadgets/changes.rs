@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gimli::write::{Address, FrameDescriptionEntry};
-use harden_elf::{Access, Cause, Editor, Image, Vaddr, function_entry_cie};
+use harden_elf::{Access, Cause, Editor, Image, PAGE_SIZE, Vaddr, function_entry_cie};
 
 use super::data::Move;
 use super::sequence::Sequence;
@@ -12,7 +12,8 @@ use super::{Class, Error, Fix, Remedy};
 use crate::mover::Stub;
 
 const STUB_SECTION: &str = ".harden.stubs";
-const STUB_ALIGN: u64 = 16;
+/// In a file page shared with other code, a guarded XRSTOR would be mapped at a second address.
+const STUB_ALIGN: u64 = PAGE_SIZE;
 
 #[derive(Default)]
 pub(super) struct Changes {

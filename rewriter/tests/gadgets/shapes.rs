@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use harden_elf::Image;
-use harden_rewriter::gadgets::remove_gadgets;
+use harden_elf::{Access, Editor, Image};
+use harden_rewriter::gadgets::{Remedy, remove_gadgets};
 
 use crate::support::{Workshop, succeed};
 
@@ -82,4 +82,25 @@ fn damaged_files_never_panic() {
             }
         }
     }
+}
+
+#[test]
+fn code_that_an_earlier_pass_added_is_cleaned_too() {
+    let workshop = Workshop::new();
+    let image = Image::open(&workshop.build("program", "tables.c -static")).unwrap();
+    // mov eax, 0xef010f; ret. Only its unwind entry says that this is code.
+    let code = [0xb8, 0x0f, 0x01, 0xef, 0x00, 0xc3];
+    let mut editor = Editor::new(&image).unwrap();
+    let at = editor
+        .add_section(".harden.text", Access::Execute, 6, 16)
+        .unwrap();
+    editor.patch(at, &code).unwrap();
+    editor.add_leaf_unwind(at..at + 6).unwrap();
+    let (_, fixes) =
+        workshop.rewrite_and_compare(&workshop.install("edited", &editor.finish().unwrap()));
+    assert!(
+        fixes
+            .iter()
+            .any(|fix| fix.vaddr == at + 1 && fix.remedy == Remedy::Moved)
+    );
 }

@@ -112,22 +112,11 @@ pub fn symbol(image: &Image, name: &str) -> Vaddr {
         .value
 }
 
-/// Every sequence in the pages of executable segments, found the slow and obvious way.
+/// What the independent checker finds, safe or not.
 pub fn sequences(image: &Image) -> Vec<Vaddr> {
-    let mut found = Vec::new();
-    for segment in image
-        .segments()
+    let findings = harden_gadget_check::scan_elf(image.bytes()).unwrap();
+    findings
         .iter()
-        .filter(|segment| segment.is_executable())
-    {
-        let lead = segment.offset.0 % 4096;
-        let pages = image.bytes()[(segment.offset.0 - lead) as usize..].windows(3);
-        for (bytes, offset) in pages.zip(0..(lead + segment.file_size).next_multiple_of(4096) - 2) {
-            if matches!(bytes, [0x0f, 0x01, 0xef] | [0x0f, 0xae, 0x28..=0x2f | 0x68..=0x6f | 0xa8..=0xaf])
-            {
-                found.push(Vaddr(segment.vaddr.0 - lead + offset));
-            }
-        }
-    }
-    found
+        .map(|finding| Vaddr(finding.vaddr))
+        .collect()
 }
