@@ -1,0 +1,13 @@
+use harden_build::{compile, run};
+
+fn main() {
+    run(
+        compile(".", "libharden-rt.so").args([
+            "-shared",
+            "-Wl,-soname,libharden-rt.so",
+            // Binding lazily would call into the dynamic linker from signal handlers.
+            "-Wl,-z,now,-z,relro,-z,nodelete,-z,defs",
+        ]),
+        "a C compiler and the C library's headers",
+    );
+}

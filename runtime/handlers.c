@@ -1,0 +1,120 @@
+// Keeps the program's signal handlers in a table, and installs `signal_entry` in their place.
+#include "signals.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static struct handler {
+    handler_function *function;
+    bool wants_info;
+} handlers[NSIG];
+
+struct kernel_action {
+    handler_function *function;
+    unsigned long flags;
+    void *restorer;
+    unsigned long mask;
+};
+
+handler_function *handler_for(int number) {
+    return __atomic_load_n(&handlers[number].function, __ATOMIC_ACQUIRE);
+}
+
+bool handler_gets_info(int number) {
+    return handlers[number].wants_info || number == SIGSEGV;
+}
+
+static bool is_function(const void *handler) {
+    return handler != SIG_DFL && handler != SIG_IGN && handler != SIG_ERR && handler != SIG_HOLD;
+}
+
+// Records a handler, and returns what to give the kernel. The default action is not recorded: the
+// child of a vfork sets it while it still shares this table.
+static void *stand_in(int number, void *handler, bool wants_info) {
+    if (handler == signal_entry || handler == default_signal_entry)
+        return handler;
+    if (!is_function(handler))
+        return number == SIGSEGV && handler == SIG_DFL ? default_signal_entry : handler;
+    handlers[number].wants_info = wants_info;
+    __atomic_store_n(&handlers[number].function, handler, __ATOMIC_RELEASE);
+    return signal_entry;
+}
+
+static void *as_installed(void *entry, struct handler before) {
+    return entry == signal_entry           ? before.function
+           : entry == default_signal_entry ? SIG_DFL
+                                           : entry;
+}
+
+static bool is_valid(int number) {
+    return number > 0 && number < NSIG;
+}
+
+// For handlers that did not come through this file, such as the C library's own.
+void handlers_adopt(int number) {
+    struct kernel_action action;
+    if (syscall(SYS_rt_sigaction, number, NULL, &action, sizeof action.mask) != 0 ||
+        !is_function(action.function))
+        return;
+    action.function = stand_in(number, action.function, action.flags & SA_SIGINFO);
+    if (number == SIGSEGV)
+        action.flags |= SA_SIGINFO;
+    syscall(SYS_rt_sigaction, number, &action, NULL, sizeof action.mask);
+}
+
+EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old) {
+    if (!is_valid(number))
+        return NEXT(sigaction)(number, action, old);
+    struct handler before = handlers[number];
+    struct sigaction ours;
+    if (action) {
+        ours = *action;
+        ours.sa_sigaction = stand_in(number, action->sa_sigaction, action->sa_flags & SA_SIGINFO);
+        if (number == SIGSEGV)
+            ours.sa_flags |= SA_SIGINFO;
+    }
+    if (NEXT(sigaction)(number, action ? &ours : NULL, old) != 0) {
+        handlers[number] = before;
+        return -1;
+    }
+    if (old) {
+        if (number == SIGSEGV && !(old->sa_sigaction == signal_entry && before.wants_info))
+            old->sa_flags &= ~SA_SIGINFO;
+        old->sa_sigaction = as_installed(old->sa_sigaction, before);
+    }
+    return 0;
+}
+
+static sighandler_t install(sighandler_t (*real)(int, sighandler_t), int number,
+                            sighandler_t handler) {
+    if (!is_valid(number))
+        return real(number, handler);
+    struct handler before = handlers[number];
+    sighandler_t old = real(number, stand_in(number, handler, false));
+    if (old == SIG_ERR)
+        handlers[number] = before;
+    else if (number == SIGSEGV)
+        handlers_adopt(number);
+    return as_installed(old, before);
+}
+
+#define OLDER_INTERFACE(name)                                                                      \
+    EXPORT sighandler_t name(int number, sighandler_t handler) {                                   \
+        return install(NEXT(name), number, handler);                                               \
+    }
+
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+OLDER_INTERFACE(signal)
+OLDER_INTERFACE(bsd_signal)
+OLDER_INTERFACE(ssignal)
+OLDER_INTERFACE(sysv_signal)
+OLDER_INTERFACE(__sysv_signal) // NOLINT(bugprone-reserved-identifier): `signal` under strict ISO C.
+OLDER_INTERFACE(sigset)
+
+void handlers_start(void) {
+    for (int number = 1; number < NSIG; number++)
+        handlers_adopt(number);
+    struct sigaction action;
+    sigaction(SIGSEGV, NULL, &action);
+    sigaction(SIGSEGV, &action, NULL);
+}

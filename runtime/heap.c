@@ -1,0 +1,273 @@
+// The heap is one reservation, cut into slots. A run of slots is a chunk: it holds objects of one
+// size class, or one large object, and ends in a guard page. Free objects are all zeros but for a
+// link and a mark. A second reservation of the same size follows, for what `heap_lend` copies.
+#include "heap.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum {
+    SLOT = 128 << 10,
+    LARGEST_SMALL = 32 << 10,
+    STEPS = 8, // Size classes per doubling.
+    GRAIN = 16,
+    MOST_CHUNK_SLOTS = 64, // Chunks grow, so that a big heap needs few mappings.
+    CACHED_BYTES = 64 << 10,
+    SHARE_OF_ADDRESS_LIMIT = 8,
+};
+
+#define RESERVATION ((size_t)128 << 30)
+
+enum kind { UNUSED, RESERVED, LARGE, FIRST_CLASS };
+
+struct slot {
+    uint32_t kind : 7;
+    uint32_t lent : 1;
+    uint32_t chunk_slots : 24; // In a chunk's first slot.
+};
+
+struct free_object {
+    struct free_object *next;
+    uintptr_t mark;
+};
+
+// Lies at the start of the heap, under the key.
+struct records {
+    struct class {
+        struct free_list free;
+        char *unused;
+        size_t unused_size;
+        size_t chunk_slots;
+    } classes[HEAP_CLASSES];
+    size_t lowest_unused;
+    size_t highest_used;
+    struct slot slots[];
+};
+
+#define RECORDS ((struct records *)sealed.heap)
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static unsigned class_for(size_t size) {
+    size_t grains = size ? (size - 1) / GRAIN : 0;
+    if (grains < STEPS)
+        return grains;
+    unsigned shift = 60 - __builtin_clzl(grains);
+    return shift * STEPS + (grains >> shift);
+}
+
+static size_t class_size(unsigned class) {
+    if (class < STEPS)
+        return (size_t)(class + 1) * GRAIN;
+    return (size_t)(class % STEPS + STEPS + 1) * GRAIN << (class / STEPS - 1);
+}
+
+static struct slot *slot_of(const void *object) {
+    return &RECORDS->slots[((const char *)object - sealed.heap) / SLOT];
+}
+
+static size_t records_size(void) {
+    size_t size = sizeof(struct records) + sealed.heap_size / SLOT * sizeof(struct slot);
+    return (size + PAGE - 1) / PAGE * PAGE;
+}
+
+static size_t usable_size(size_t slots) {
+    return slots * SLOT - PAGE;
+}
+
+static size_t find_unused(size_t count) {
+    struct records *records = RECORDS;
+    if (!records->lowest_unused)
+        records->lowest_unused = records_size() / SLOT + 1;
+    while (records->slots[records->lowest_unused].kind != UNUSED)
+        records->lowest_unused++;
+    size_t run = 0;
+    for (size_t i = records->lowest_unused; i < sealed.heap_size / SLOT - 1; i++) {
+        run = records->slots[i].kind == UNUSED ? run + 1 : 0;
+        if (run == count)
+            return i + 1 - count;
+    }
+    return 0;
+}
+
+static char *make_chunk(size_t count, unsigned kind) {
+    size_t first = find_unused(count);
+    char *chunk = sealed.heap + first * SLOT;
+    if (!first || !pages_protect(chunk, usable_size(count))) {
+        errno = ENOMEM;
+        return NULL;
+    }
+    pages_lock(chunk, usable_size(count));
+    for (size_t i = 0; i < count; i++)
+        RECORDS->slots[first + i].kind = i && kind == LARGE ? RESERVED : kind;
+    RECORDS->slots[first].chunk_slots = count;
+    if (first + count > RECORDS->highest_used)
+        RECORDS->highest_used = first + count;
+    return chunk;
+}
+
+static void *allocate_large(size_t size) {
+    if (size >= sealed.heap_size) {
+        errno = ENOMEM;
+        return NULL;
+    }
+    pthread_mutex_lock(&mutex);
+    void *chunk = make_chunk((size + PAGE + SLOT - 1) / SLOT, LARGE);
+    pthread_mutex_unlock(&mutex);
+    return chunk;
+}
+
+static void free_large(void *object, struct slot *slot) {
+    size_t count = slot->chunk_slots;
+    size_t first = slot - RECORDS->slots;
+    pages_release(object, usable_size(count));
+    pthread_mutex_lock(&mutex);
+    for (size_t i = 0; i < count; i++)
+        slot[i] = (struct slot){.lent = slot[i].lent};
+    if (first < RECORDS->lowest_unused)
+        RECORDS->lowest_unused = first;
+    pthread_mutex_unlock(&mutex);
+}
+
+static void move_objects(struct free_list *to, struct free_list *from, size_t count) {
+    for (; count && from->first; count--, from->count--, to->count++) {
+        struct free_object *object = from->first;
+        from->first = object->next;
+        object->next = to->first;
+        to->first = object;
+    }
+}
+
+static void *carve(unsigned index) {
+    struct class *class = &RECORDS->classes[index];
+    size_t size = class_size(index);
+    if (class->unused_size < size) {
+        size_t slots = class->chunk_slots ? class->chunk_slots : 1;
+        char *chunk = make_chunk(slots, FIRST_CLASS + index);
+        if (!chunk)
+            return NULL;
+        class->unused = chunk;
+        class->unused_size = usable_size(slots);
+        class->chunk_slots = slots < MOST_CHUNK_SLOTS ? slots * 2 : slots;
+    }
+    class->unused += size;
+    class->unused_size -= size;
+    return class->unused - size;
+}
+
+static void *take(struct free_list *list) {
+    struct free_object *object = list->first;
+    list->first = object->next;
+    list->count--;
+    *object = (struct free_object){0};
+    return object;
+}
+
+static __attribute__((noinline)) void *refill(struct free_list *list, unsigned class) {
+    pthread_mutex_lock(&mutex);
+    move_objects(list, &RECORDS->classes[class].free, CACHED_BYTES / 4 / class_size(class) + 1);
+    void *object = list->first ? take(list) : carve(class);
+    pthread_mutex_unlock(&mutex);
+    return object;
+}
+
+void *heap_allocate(size_t size) {
+    if (size > LARGEST_SMALL)
+        return allocate_large(size);
+    unsigned class = class_for(size);
+    struct free_list *list = &thread.cache->lists[class];
+    return list->first ? take(list) : refill(list, class);
+}
+
+static __attribute__((noinline)) void give_back(unsigned class, size_t count) {
+    pthread_mutex_lock(&mutex);
+    move_objects(&RECORDS->classes[class].free, &thread.cache->lists[class], count);
+    pthread_mutex_unlock(&mutex);
+}
+
+void heap_free(void *object) {
+    struct slot *slot = slot_of(object);
+    if (slot->kind == LARGE && ((char *)object - sealed.heap) % SLOT == 0) {
+        free_large(object, slot);
+        return;
+    }
+    struct free_object *freed = object;
+    uintptr_t mark = sealed.cookie ^ (uintptr_t)object;
+    if (slot->kind < FIRST_CLASS || (uintptr_t)object % GRAIN || freed->mark == mark)
+        stop_running("a protected object was freed twice, or was never allocated");
+    unsigned class = slot->kind - FIRST_CLASS;
+    size_t size = class_size(class);
+    struct free_list *list = &thread.cache->lists[class];
+    *freed = (struct free_object){.next = list->first, .mark = mark};
+    list->first = freed;
+    memset(freed + 1, 0, size - sizeof *freed);
+    if (++list->count * size > CACHED_BYTES)
+        give_back(class, list->count / 2);
+}
+
+size_t heap_size_of(const void *object) {
+    const struct slot *slot = slot_of(object);
+    return slot->kind < FIRST_CLASS ? usable_size(slot->chunk_slots)
+                                    : class_size(slot->kind - FIRST_CLASS);
+}
+
+void *heap_reallocate(void *object, size_t size) {
+    size_t old_size = heap_size_of(object);
+    if (size && size <= old_size)
+        return object;
+    void *moved = size ? heap_allocate(size) : NULL;
+    if (moved)
+        memcpy(moved, object, old_size);
+    if (moved || !size)
+        heap_free(object);
+    return moved;
+}
+
+void heap_empty_cache(void) {
+    for (unsigned class = 0; class < HEAP_CLASSES; class ++)
+        if (thread.cache->lists[class].first)
+            give_back(class, SIZE_MAX);
+}
+
+// The copy lies at a fixed distance, so it lasts as long as the object and needs no freeing.
+void *heap_lend(void *bytes, size_t size) {
+    if (!heap_holds(bytes))
+        return bytes;
+    struct slot *slot = slot_of(bytes);
+    if (!slot->lent) {
+        char *copies = sealed.heap + sealed.heap_size + (slot - RECORDS->slots) * SLOT;
+        if (mprotect(copies, 2 * (size_t)SLOT, PROT_READ | PROT_WRITE) != 0)
+            stop_running("out of memory mappings; raise vm.max_map_count");
+        madvise(copies, 2 * (size_t)SLOT, MADV_NOHUGEPAGE);
+        pthread_mutex_lock(&mutex);
+        slot->lent = 1;
+        pthread_mutex_unlock(&mutex);
+    }
+    return memcpy((char *)bytes + sealed.heap_size, bytes, size);
+}
+
+// A child inherits no memory locks.
+void heap_lock_again(void) {
+    for (size_t i = 0; i < RECORDS->highest_used; i++)
+        if (RECORDS->slots[i].chunk_slots)
+            pages_lock(sealed.heap + i * SLOT, usable_size(RECORDS->slots[i].chunk_slots));
+}
+
+static void before_fork(void) {
+    pthread_mutex_lock(&mutex);
+}
+
+static void after_fork(void) {
+    pthread_mutex_unlock(&mutex);
+}
+
+void heap_start(void) {
+    size_t size = RESERVATION;
+    sealed.heap = pages_reserve(&size, SHARE_OF_ADDRESS_LIMIT, 0);
+    sealed.heap_size = size / 2;
+    if (!pages_protect(sealed.heap, records_size()))
+        stop_starting("cannot map the protected heap");
+    pthread_atfork(before_fork, after_fork, after_fork);
+}

@@ -1,0 +1,120 @@
+// Finds the plan and the domain's libraries among the loaded files, and connects them to the gate.
+#include "runtime.h"
+
+#include <link.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+
+struct note {
+    char plan_id[PLAN_ID_SIZE + 1];
+    unsigned image;
+    uintptr_t address;
+};
+
+static struct note own_note;
+
+static size_t padded(size_t size, size_t alignment) {
+    return (size + alignment - 1) / alignment * alignment;
+}
+
+static bool read_note(const struct dl_phdr_info *file, struct note *note) {
+    for (const Elf64_Phdr *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum;
+         part++) {
+        const char *notes = (const char *)(file->dlpi_addr + part->p_vaddr);
+        size_t alignment = part->p_align == 8 ? 8 : 4;
+        for (size_t at = 0; part->p_type == PT_NOTE && at + sizeof(Elf64_Nhdr) <= part->p_memsz;) {
+            const Elf64_Nhdr *header = (const Elf64_Nhdr *)(notes + at);
+            if (header->n_type == NT_VERSION && header->n_namesz &&
+                sscanf((const char *)(header + 1), NOTE_FORMAT, note->plan_id, &note->image,
+                       &note->address) == 3)
+                return true;
+            at = padded(at + sizeof *header + header->n_namesz, alignment);
+            at = padded(at + header->n_descsz, alignment);
+        }
+    }
+    return false;
+}
+
+static const Elf64_Phdr *find_segment(const struct dl_phdr_info *file, unsigned type,
+                                      const void *holding) {
+    for (const Elf64_Phdr *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum;
+         part++)
+        if (part->p_type == type &&
+            (!holding || is_within((void *)(file->dlpi_addr + part->p_vaddr), part->p_memsz,
+                                   (uintptr_t)holding)))
+            return part;
+    return NULL;
+}
+
+static const char *soname_of(const struct dl_phdr_info *file) {
+    const Elf64_Phdr *dynamic = find_segment(file, PT_DYNAMIC, NULL);
+    const Elf64_Dyn *name = NULL;
+    uintptr_t strings = 0;
+    for (const Elf64_Dyn *entry = dynamic ? (void *)(file->dlpi_addr + dynamic->p_vaddr) : NULL;
+         entry && entry->d_tag != DT_NULL; entry++) {
+        if (entry->d_tag == DT_SONAME)
+            name = entry;
+        if (entry->d_tag == DT_STRTAB)
+            strings = entry->d_un.d_ptr;
+    }
+    // The dynamic linker relocates this entry only where it can write to it.
+    if (strings < file->dlpi_addr)
+        strings += file->dlpi_addr;
+    return name ? (const char *)strings + name->d_un.d_val : "";
+}
+
+static int find_tables(struct dl_phdr_info *file, size_t size, void *unused) {
+    (void)size, (void)unused;
+    if (!find_segment(file, PT_LOAD, &sealed))
+        return 0;
+    if (!read_note(file, &own_note))
+        stop_starting("%s holds no plan; harden the program again", file->dlpi_name);
+    sealed.tables = (const struct tables *)(file->dlpi_addr + own_note.address);
+    return 1;
+}
+
+static void link_library(const struct dl_phdr_info *file, unsigned image) {
+    struct note note;
+    if (!read_note(file, &note) || note.image != image || sealed.biases[image] ||
+        strcmp(note.plan_id, own_note.plan_id) != 0)
+        stop_starting("%s is loaded, and is not the protected copy of %s that belongs to this "
+                      "program; remove it from LD_PRELOAD, or harden the program that loads it",
+                      file->dlpi_name, sealed.images[image].soname);
+    sealed.biases[image] = file->dlpi_addr;
+    struct links *links = (struct links *)(file->dlpi_addr + note.address);
+    links->inside_offset = (char *)&thread.inside - (char *)__builtin_thread_pointer();
+    links->gate = harden_gate;
+    if (mprotect(links, PAGE, PROT_READ) != 0)
+        stop_starting("cannot seal the gates of %s", file->dlpi_name);
+}
+
+static int find_libraries(struct dl_phdr_info *file, size_t size, void *unused) {
+    (void)size, (void)unused;
+    const char *soname = soname_of(file);
+    for (unsigned image = 1; image < sealed.tables->image_count; image++)
+        if (!strcmp(soname, sealed.images[image].soname))
+            link_library(file, image);
+    return 0;
+}
+
+void images_start(void) {
+    dl_iterate_phdr(find_tables, NULL);
+    const struct tables *tables = sealed.tables;
+    sealed.images = (const struct table_image *)(tables + 1);
+    sealed.gates = (const struct table_gate *)(sealed.images + tables->image_count);
+    sealed.edges = (const struct table_edge *)(sealed.gates + tables->gate_count);
+    sealed.gate_count = tables->gate_count;
+    sealed.biases[0] = (uintptr_t)run_service;
+
+    dl_iterate_phdr(find_libraries, NULL);
+    for (unsigned image = 1; image < tables->image_count; image++)
+        if (!sealed.biases[image])
+            stop_starting("%s is not loaded; run the hardened program, not one of its libraries",
+                          sealed.images[image].soname);
+
+    const struct table_pages *globals = (const void *)(sealed.edges + tables->edge_count);
+    for (const struct table_pages *pages = globals; pages < globals + tables->pages_count; pages++)
+        if (!pages_protect((char *)sealed.biases[pages->image] + pages->address, pages->size))
+            stop_starting("cannot protect the globals of %s", sealed.images[pages->image].soname);
+}

@@ -1,0 +1,72 @@
+// Ways out of the domain that do not return through the gate: longjmp and exceptions.
+#undef _FORTIFY_SOURCE // It would rename the functions that this file defines.
+
+#include "signals.h"
+
+#include <dlfcn.h>
+#include <setjmp.h>
+#include <unwind.h>
+
+enum { JMPBUF_RSP = 6, MANGLING_ROTATION = 17 };
+
+// glibc stores the stack pointer mixed with a guard from the thread's control block.
+static uintptr_t target_of(const struct __jmp_buf_tag *buffer) {
+    uintptr_t guard;
+    __asm__("mov %%fs:0x30, %0" : "=r"(guard));
+    uintptr_t stored = buffer->__jmpbuf[JMPBUF_RSP];
+    return (stored >> MANGLING_ROTATION | stored << (64 - MANGLING_ROTATION)) ^ guard;
+}
+
+// A library may also jump between stacks of its own, and then it stays inside. Every thread but
+// the first has its control block at the top of its stack.
+static bool is_above_gate(uintptr_t target) {
+    uintptr_t gate = (uintptr_t)thread.caller;
+    uintptr_t control_block = (uintptr_t)__builtin_thread_pointer();
+    return !is_on_protected_stack(target) && target > gate &&
+           (control_block < gate || target < control_block);
+}
+
+static _Noreturn void jump(void (*real)(struct __jmp_buf_tag *, int), struct __jmp_buf_tag *buffer,
+                           int value) {
+    uintptr_t target = target_of(buffer);
+    if (thread.inside && !is_above_gate(target))
+        real(buffer, value);
+    // Leaving a handler gives up the library call that its signal interrupted.
+    for (struct interruption *left = thread.interruption;
+         left && (target < left->lowest || target > (uintptr_t)left); left = left->earlier) {
+        thread.top = left->top;
+        thread.interruption = left->earlier;
+    }
+    if (thread.inside)
+        leave_domain(buffer, value, real);
+    real(buffer, value);
+    __builtin_unreachable();
+}
+
+#define JUMP(name)                                                                                 \
+    EXPORT void name(struct __jmp_buf_tag buffer[1], int value) {                                  \
+        jump(NEXT(name), buffer, value);                                                           \
+    }
+
+JUMP(longjmp)
+JUMP(_longjmp)
+JUMP(siglongjmp)
+JUMP(__longjmp_chk) // NOLINT(bugprone-reserved-identifier): `longjmp` under _FORTIFY_SOURCE.
+
+// The unwinder calls this when an exception or a cancelled thread reaches a gate. It is running on
+// the protected stack, so unwinding starts afresh from the gate's caller.
+_Unwind_Reason_Code gate_personality(int version, _Unwind_Action actions,
+                                     _Unwind_Exception_Class class,
+                                     struct _Unwind_Exception *exception,
+                                     struct _Unwind_Context *context) {
+    (void)version, (void)class, (void)context;
+    if (!(actions & _UA_CLEANUP_PHASE) || !thread.inside)
+        return _URC_CONTINUE_UNWIND;
+    void *resume = dlsym(RTLD_DEFAULT, "_Unwind_Resume");
+    void *library = resume ? NULL : dlopen("libgcc_s.so.1", RTLD_NOW);
+    if (library)
+        resume = dlsym(library, "_Unwind_Resume");
+    if (!resume)
+        stop_running("an exception cannot leave the domain without libgcc_s.so.1; install it");
+    leave_domain(exception, 0, resume);
+}

@@ -1,0 +1,47 @@
+// Mappings that carry the domain's key.
+#include "runtime.h"
+
+#include <errno.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+static const int private_pages = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+// Reserved address space counts against RLIMIT_AS, so under a limit only a share of it is taken.
+char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint) {
+    struct rlimit limit;
+    getrlimit(RLIMIT_AS, &limit);
+    while (*size > limit.rlim_cur / share_of_limit)
+        *size /= 2;
+    char *start = mmap((void *)hint, *size, PROT_NONE, private_pages, -1, 0);
+    if (start == MAP_FAILED)
+        stop_starting("cannot reserve address space for protected memory; raise `ulimit -v`");
+    madvise(start, *size, MADV_DONTDUMP);
+    return start;
+}
+
+bool pages_protect(void *start, size_t size) {
+    int error = errno;
+    if (pkey_mprotect(start, size, PROT_READ | PROT_WRITE, sealed.key) != 0 ||
+        madvise(start, size, MADV_DONTDUMP) != 0)
+        return false;
+    // A huge page would make each thread's stack and each size class cost 2 MB.
+    madvise(start, size, MADV_NOHUGEPAGE);
+    errno = error;
+    return true;
+}
+
+// Keeps pages out of swap, as far as RLIMIT_MEMLOCK allows.
+void pages_lock(void *start, size_t size) {
+    int error = errno;
+    mlock2(start, size, MLOCK_ONFAULT);
+    errno = error;
+}
+
+void pages_release(void *start, size_t size) {
+    int error = errno;
+    if (mmap(start, size, PROT_NONE, private_pages | MAP_FIXED, -1, 0) == MAP_FAILED)
+        stop_running("cannot discard protected memory; raise vm.max_map_count");
+    madvise(start, size, MADV_DONTDUMP);
+    errno = error;
+}

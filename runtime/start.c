@@ -1,0 +1,74 @@
+// Start-up. The domain's libraries depend on the runtime, so this runs before any of their code.
+#include "heap.h"
+#include "signals.h"
+
+#include <cpuid.h>
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+
+struct sealed sealed;
+
+#define AT(type, field, offset) _Static_assert(offsetof(struct type, field) == (offset), "layout.h")
+AT(sealed, key_bits, SEALED_KEY_BITS);
+AT(sealed, other_bits, SEALED_OTHER_BITS);
+AT(sealed, open, SEALED_OPEN);
+AT(sealed, closed, SEALED_CLOSED);
+AT(sealed, gate_count, SEALED_GATE_COUNT);
+AT(sealed, vectors, SEALED_VECTORS);
+AT(sealed, gates, SEALED_GATES);
+AT(sealed, stacks, SEALED_STACKS);
+AT(sealed, stacks_size, SEALED_STACKS_SIZE);
+AT(sealed, biases, SEALED_BIASES);
+AT(thread, inside, THREAD_INSIDE);
+AT(thread, top, THREAD_TOP);
+AT(thread, caller, THREAD_CALLER);
+AT(gate_frame, rbp, GATE_FRAME_SIZE);
+
+// For placement and for marking freed objects, neither of which is worth waiting for entropy.
+uintptr_t random_word(void) {
+    uintptr_t word = __builtin_ia32_rdtsc();
+    while (getrandom(&word, sizeof word, GRND_NONBLOCK) < 0 && errno == EINTR) {
+    }
+    return word;
+}
+
+static void take_key(void) {
+    sealed.key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
+    if (sealed.key < 0)
+        stop_starting("%s needs a memory protection key, and pkey_alloc failed (%s); run it where "
+                      "/proc/cpuinfo lists `ospke` and the call is allowed, or run the original",
+                      program_invocation_short_name, strerror(errno));
+    sealed.key_bits = (uint32_t)(PKEY_DISABLE_ACCESS | PKEY_DISABLE_WRITE) << 2 * sealed.key;
+    sealed.other_bits = ~sealed.key_bits;
+    sealed.closed = (uint32_t)PKEY_DISABLE_ACCESS << 2 * sealed.key;
+}
+
+static void inspect_processor(void) {
+    enum { XSAVE_LEAF = 0xd, PKRU_COMPONENT = 9, AVX_STATE = 0x6, AVX512_STATE = 0xe6 };
+    unsigned state;
+    unsigned unused;
+    __asm__("xgetbv" : "=a"(state), "=d"(unused) : "c"(0));
+    sealed.vectors = (state & AVX512_STATE) == AVX512_STATE ? VECTORS_AVX512
+                     : (state & AVX_STATE) == AVX_STATE     ? VECTORS_AVX
+                                                            : VECTORS_SSE;
+    __cpuid_count(XSAVE_LEAF, PKRU_COMPONENT, state, sealed.pkru_offset, state, unused);
+}
+
+__attribute__((constructor)) static void start(void) {
+    int error = errno;
+    for (int index = 0; index < NEXT_COUNT; index++)
+        next_find(index);
+    take_key();
+    inspect_processor();
+    sealed.cookie = random_word();
+    images_start();
+    allocator_start();
+    heap_start();
+    threads_start();
+    if (mprotect(&sealed, sizeof sealed, PROT_READ) != 0)
+        stop_starting("cannot seal the runtime's settings");
+    handlers_start();
+    errno = error;
+}

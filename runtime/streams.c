@@ -1,0 +1,58 @@
+// A stdio buffer keeps the text of a key file, and the C library frees it without wiping it.
+#include "heap.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdio_ext.h>
+#include <string.h>
+
+enum { BUFFER_SIZE = 4096, BUFFER_IS_THE_USERS = 1 }; // The second is glibc's _IO_USER_BUF.
+
+// Files that a library opens for reading are buffered in the protected heap. Others are not, since
+// `exit` would flush them from outside the domain.
+EXPORT FILE *harden_fopen(const char *path, const char *mode) {
+    FILE *file = fopen(path, mode);
+    if (!file || __fwritable(file))
+        return file;
+    char *buffer = heap_allocate(BUFFER_SIZE);
+    if (!buffer) {
+        NEXT(fclose)(file);
+        errno = ENOMEM;
+        return NULL;
+    }
+    setvbuf(file, buffer, _IOFBF, BUFFER_SIZE);
+    return file;
+}
+
+EXPORT void harden_setbuf(FILE *file, char *buffer) {
+    char *old = file->_IO_buf_base;
+    setbuf(file, buffer); // NOLINT(bugprone-unsafe-functions): the library's own call.
+    if (heap_holds(old) && file->_IO_buf_base != old)
+        heap_free(old);
+}
+
+// Also the program's `fclose`, since it may open a key file and pass the stream to the library.
+static int close_and_wipe(FILE *file) {
+    char *buffer = file->_IO_buf_base;
+    int error = 0;
+    if (buffer && !(file->_flags & BUFFER_IS_THE_USERS) && file->_fileno >= 0) {
+        if (__fpending(file) && fflush(file) != 0)
+            error = errno;
+        else
+            explicit_bzero(buffer, file->_IO_buf_end - buffer);
+    }
+    int result = NEXT(fclose)(file);
+    if (heap_holds(buffer))
+        call_service(SERVICE_FREE, buffer, 0);
+    if (error)
+        errno = error;
+    return error ? EOF : result;
+}
+
+EXPORT int harden_fclose(FILE *file) {
+    return close_and_wipe(file);
+}
+
+EXPORT int fclose(FILE *file) {
+    return close_and_wipe(file);
+}

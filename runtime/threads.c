@@ -1,0 +1,125 @@
+// Gives each thread that enters the domain a protected stack, and follows threads and forks.
+#include "heap.h"
+#include "signals.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <threads.h>
+
+enum {
+    STACK = 8 << 20,
+    GUARD = 64 << 10,
+    LOCKED = 256 << 10, // OpenSSL stays well within this; the rest is for callbacks.
+    MOST_STACKS = 1 << 16,
+    SHARE_OF_ADDRESS_LIMIT = 8,
+    SIGNAL_SET_IDS = 33, // glibc sends this to every thread to change user or group.
+};
+
+// gdb and glibc's fortified longjmp take a caller's frame at a lower address for corruption. So
+// the stacks lie at a random place below where the kernel maps other stacks.
+#define LOWEST_PLACE ((uintptr_t)1 << 44)
+#define PLACES ((uintptr_t)1 << 44)
+
+__thread struct thread thread;
+
+static bool taken[MOST_STACKS];
+static pthread_key_t exit_key;
+
+static char *stack_end(void) {
+    return (char *)(thread.cache + 1);
+}
+
+void thread_first_gate(void) {
+    // A handler that entered the domain meanwhile would take a second stack.
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    size_t count = sealed.stacks_size / STACK;
+    size_t index = 0;
+    while (index < count && __atomic_test_and_set(&taken[index], __ATOMIC_ACQUIRE))
+        index++;
+    char *stack = sealed.stacks + index * STACK;
+    if (index == count || !pages_protect(stack + GUARD, STACK - GUARD))
+        stop_running("no room for another protected stack; raise `ulimit -v` or use fewer threads");
+    thread.cache = (struct heap_cache *)(stack + STACK) - 1;
+    thread.top = (char *)thread.cache;
+    pages_lock(stack_end() - LOCKED, LOCKED);
+    pthread_setspecific(exit_key, stack);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+// If another destructor enters the domain later, the thread gets a stack and comes here again.
+static void release_stack(void *stack) {
+    call_service(SERVICE_END_THREAD, NULL, 0);
+    thread.top = NULL;
+    thread.interruption = NULL;
+    pages_release(stack, STACK);
+    __atomic_clear(&taken[((char *)stack - sealed.stacks) / STACK], __ATOMIC_RELEASE);
+}
+
+static void after_fork_in_child(void) {
+    call_service(SERVICE_LOCK, NULL, 0);
+    pages_lock(stack_end() - LOCKED, LOCKED);
+}
+
+void threads_start(void) {
+    uintptr_t place = LOWEST_PLACE + (random_word() % PLACES & -(uintptr_t)PAGE);
+    sealed.stacks_size = (size_t)MOST_STACKS * STACK;
+    sealed.stacks = pages_reserve(&sealed.stacks_size, SHARE_OF_ADDRESS_LIMIT, place);
+    if (pthread_key_create(&exit_key, release_stack) != 0)
+        stop_starting("no thread-specific key is left");
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+}
+
+struct start {
+    void *(*function)(void *);
+    void *argument;
+};
+
+// A new thread inherits PKRU, and so an open key if it was created inside the domain.
+static void *start_outside(void *allocated) {
+    struct start start = *(struct start *)allocated;
+    close_domain();
+    free(allocated);
+    return start.function(start.argument);
+}
+
+// Redirects a thread that is being created inside the domain. Returns false if out of memory.
+static bool close_on_start(struct start *start) {
+    if (!thread.inside)
+        return true;
+    struct start *allocated = malloc(sizeof *allocated);
+    if (allocated) {
+        *allocated = *start;
+        *start = (struct start){start_outside, allocated};
+    }
+    return allocated;
+}
+
+static int finish_creating(struct start start, int result) {
+    static bool adopted;
+    if (result != 0 && start.function == start_outside)
+        free(start.argument);
+    // The C library installs this handler when the first thread is created.
+    if (result == 0 && !__atomic_test_and_set(&adopted, __ATOMIC_RELAXED))
+        handlers_adopt(SIGNAL_SET_IDS);
+    return result;
+}
+
+EXPORT int pthread_create(pthread_t *id, const pthread_attr_t *attributes,
+                          void *(*function)(void *), void *argument) {
+    struct start start = {function, argument};
+    if (!close_on_start(&start))
+        return EAGAIN;
+    return finish_creating(start,
+                           NEXT(pthread_create)(id, attributes, start.function, start.argument));
+}
+
+EXPORT int thrd_create(thrd_t *id, thrd_start_t function, void *argument) {
+    struct start start = {(void *)function, argument};
+    if (!close_on_start(&start))
+        return thrd_nomem;
+    return finish_creating(start, NEXT(thrd_create)(id, (void *)start.function, start.argument));
+}
