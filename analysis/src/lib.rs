@@ -1,1 +1,15 @@
 //! Traces secrets into profiles, and turns profiles into plans.
+//!
+//! A [`Target`] is a program with its libraries. [`trace`] gives a [`Profile`] of what was seen in
+//! them, and [`Plan::make`] decides from the two what to protect.
+
+pub mod model;
+pub mod plan;
+pub mod profile;
+mod target;
+pub mod trace;
+
+pub use model::Model;
+pub use plan::Plan;
+pub use profile::Profile;
+pub use target::{Member, Target, digest, shown};

@@ -1,0 +1,85 @@
+//! Builds DynamoRIO, the tracer and the drivers, which the crate embeds.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use harden_build::{compile, out_dir, run};
+
+const CMAKE_NEEDS: &str = "CMake, make, a C++ compiler, Perl and zlib's headers";
+
+fn dynamorio_source() -> PathBuf {
+    let cargo = env::var_os("CARGO").expect("Cargo sets CARGO");
+    let metadata = run(
+        Command::new(cargo).args(["metadata", "--format-version=1"]),
+        "access to the crate dynamorio-sys",
+    );
+    let metadata: serde_json::Value = serde_json::from_slice(&metadata).expect("Cargo prints JSON");
+    let manifest = metadata["packages"]
+        .as_array()
+        .and_then(|all| all.iter().find(|crate_| crate_["name"] == "dynamorio-sys"))
+        .and_then(|crate_| crate_["manifest_path"].as_str())
+        .expect("dynamorio-sys is a dependency");
+    Path::new(manifest).with_file_name("dynamorio")
+}
+
+/// Builds beside the build scripts' folders, so that `cargo clippy` and `cargo build` share it.
+fn build_dynamorio() -> PathBuf {
+    let folder = out_dir().join("../../../dynamorio");
+    let source = dynamorio_source();
+    let stamp = folder.join("built-from");
+    let source_name = source.as_os_str().as_encoded_bytes();
+    if fs::read(&stamp).is_ok_and(|built| built == source_name) {
+        return folder;
+    }
+    fs::remove_dir_all(&folder).ok();
+    let left_out = ["CLIENTS", "DOCS", "SAMPLES", "TESTS", "TOOLS"];
+    run(
+        Command::new("cmake")
+            .arg("-S")
+            .arg(&source)
+            .arg("-B")
+            .arg(&folder)
+            .args(left_out.map(|part| format!("-DBUILD_{part}=OFF")))
+            .arg("-DDISABLE_WARNINGS=ON"),
+        CMAKE_NEEDS,
+    );
+    run(
+        Command::new("cmake")
+            .arg("--build")
+            .arg(&folder)
+            .args(["--target", "dynamorio", "api_headers", "--parallel"])
+            .arg(env::var("NUM_JOBS").expect("Cargo sets NUM_JOBS")),
+        CMAKE_NEEDS,
+    );
+    fs::write(stamp, source_name).expect("the build folder is writable");
+    folder
+}
+
+fn main() {
+    println!("cargo::rerun-if-env-changed=HARDEN_DYNAMORIO");
+    let dynamorio = env::var_os("HARDEN_DYNAMORIO").map_or_else(build_dynamorio, PathBuf::from);
+    let library = dynamorio.join("lib64/release/libdynamorio.so");
+    fs::copy(&library, out_dir().join("libdynamorio.so"))
+        .unwrap_or_else(|error| panic!("{}: {error}; check HARDEN_DYNAMORIO", library.display()));
+    run(
+        compile("tracer", "tracer.so")
+            .args(["-shared", "-nostdlib", "-s", "-Wl,-z,defs", "-isystem"])
+            .arg(dynamorio.join("include"))
+            .arg("-L")
+            .arg(out_dir())
+            .arg("-ldynamorio"),
+        "a C compiler",
+    );
+    // Bound lazily, so that a library built without some algorithm can still be traced.
+    run(
+        compile("drivers/openssl", "openssl-driver").args([
+            "-s",
+            "-Wl,-z,lazy",
+            "-lssl",
+            "-lcrypto",
+        ]),
+        "OpenSSL 3's headers (libssl-dev)",
+    );
+}

@@ -1,0 +1,267 @@
+//! What is known about a crypto library, read from a TOML file.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Deserialize;
+
+use crate::shown;
+
+const SCHEMA: u32 = 1;
+const BUILT_IN: &[&str] = &[include_str!("../models/openssl.toml")];
+const BUILT_IN_DRIVERS: &[(&str, &[u8])] = &[(
+    "built-in:openssl",
+    include_bytes!(concat!(env!("OUT_DIR"), "/openssl-driver")),
+)];
+
+/// How many of a hooked function's arguments the tracer keeps.
+const ARGUMENTS: u64 = 12;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Model {
+    schema: u32,
+    /// Also the name of the domain.
+    pub name: String,
+    /// SONAMEs. A program that loads one of them gets all.
+    pub libraries: Vec<String>,
+    #[serde(default)]
+    pub results_fit_rax: bool,
+    pub shortest_secret: u8,
+    pub driver: Driver,
+    #[serde(default)]
+    pub allocator: Allocator,
+    #[serde(default)]
+    pub public: Vec<Public>,
+    #[serde(default)]
+    pub lends: Vec<Lends>,
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
+    /// The file's text, which is part of a cached profile's name.
+    #[serde(skip)]
+    pub text: String,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Driver {
+    program: String,
+    pub prepare: String,
+    pub workloads: Vec<String>,
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
+    #[serde(skip)]
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Allocator {
+    pub wrappers: Vec<String>,
+    pub secure: Vec<String>,
+    pub wipers: Vec<String>,
+}
+
+/// Output that is public although secrets flow into it. Without `bytes`, the function's result.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Public {
+    pub functions: Vec<String>,
+    pub bytes: Option<Value>,
+    pub length: Option<Value>,
+    pub when: Option<Condition>,
+    pub except_from: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Condition {
+    pub value: Value,
+    pub is: u64,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Lends {
+    pub functions: Vec<String>,
+    pub length: u16,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Warning {
+    pub imports: Vec<String>,
+    pub text: String,
+}
+
+/// A number that is known when a function returns. The discriminants are the tracer's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Value {
+    pub source: Source,
+    pub form: Form,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Source {
+    #[default]
+    Constant,
+    Argument,
+    Result,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Form {
+    #[default]
+    AsIs,
+    Low32,
+    Load32,
+    Load64,
+}
+
+impl TryFrom<String> for Value {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let forms = [
+            ("u32(", ")", Form::Low32),
+            ("u32[", "]", Form::Load32),
+            ("u64[", "]", Form::Load64),
+        ];
+        let (inner, form) = forms
+            .iter()
+            .find_map(|(open, close, form)| {
+                Some((text.strip_prefix(open)?.strip_suffix(close)?, *form))
+            })
+            .unwrap_or((&text, Form::AsIs));
+        let (source, number) = match inner.strip_prefix("arg") {
+            Some(index) => (
+                Source::Argument,
+                index.parse().ok().filter(|&n| n < ARGUMENTS),
+            ),
+            None if inner == "result" => (Source::Result, Some(0)),
+            None => (Source::Constant, inner.parse().ok()),
+        };
+        let number = number.ok_or_else(|| {
+            format!(
+                "{text:?} is not a value; write a number, `result` or `arg0` to `arg{}`, alone or \
+                 inside u32(), u32[] or u64[]",
+                ARGUMENTS - 1
+            )
+        })?;
+        Ok(Self {
+            source,
+            form,
+            number,
+        })
+    }
+}
+
+impl Model {
+    pub fn built_in() -> Vec<Self> {
+        let parse = |text| Self::parse(text, Path::new("")).expect("built-in models are tested");
+        BUILT_IN.iter().copied().map(parse).collect()
+    }
+
+    /// A user's model, whose driver is found relative to the file.
+    pub fn open(path: &Path) -> Result<Self> {
+        fs::read_to_string(path)
+            .map_err(|error| anyhow!("{error}; name a model saved as UTF-8"))
+            .and_then(|text| Self::parse(&text, path.parent().unwrap_or(path)))
+            .with_context(|| shown(path))
+    }
+
+    fn parse(text: &str, folder: &Path) -> Result<Self> {
+        let mut model: Self = toml::from_str(text).map_err(|error| {
+            let before = &text[..error.span().map_or(0, |span| span.start)];
+            let line = before.matches('\n').count() + 1;
+            anyhow!("line {line}: {}", harden_elf::printable(error.message()))
+        })?;
+        model.check()?;
+        model.text = text.to_owned();
+        let program = &model.driver.program;
+        model.driver.bytes = match BUILT_IN_DRIVERS.iter().find(|(name, _)| name == program) {
+            Some((_, bytes)) => bytes.to_vec(),
+            None => harden_elf::Image::open(&folder.join(program))?
+                .bytes()
+                .to_vec(),
+        };
+        Ok(model)
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(
+            self.schema == SCHEMA,
+            "has schema {}, and this version reads {SCHEMA}; upgrade harden",
+            self.schema
+        );
+        ensure!(
+            !self.libraries.is_empty() && self.libraries.iter().all(|name| !name.contains('/')),
+            "`libraries` must list one SONAME or more, without folders"
+        );
+        ensure!(
+            (1..=32).contains(&self.shortest_secret),
+            "`shortest_secret` must lie between 1 and 32"
+        );
+        for rule in &self.public {
+            ensure!(
+                rule.bytes.is_some() == rule.length.is_some(),
+                "the rule for {:?} needs both `bytes` and `length`, or neither",
+                rule.functions
+            );
+            match &rule.except_from {
+                Some(name) if !self.libraries.contains(name) => {
+                    bail!("`except_from` is {name:?}; name one of `libraries`")
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn built_in_models_parse() {
+        assert!(Model::built_in().iter().any(|m| m.name == "openssl"));
+    }
+
+    #[test]
+    fn values_parse() {
+        let value = |text: &str| Value::try_from(text.to_owned());
+        let loaded = value("u32[arg2]").unwrap();
+        assert_eq!(
+            (loaded.source, loaded.form, loaded.number),
+            (Source::Argument, Form::Load32, 2)
+        );
+        assert_eq!(value("16").unwrap().number, 16);
+        assert_eq!(value("u32(result)").unwrap().source, Source::Result);
+        for wrong in ["", "arg", "arg12", "u32[arg1", "*arg1"] {
+            assert!(value(wrong).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_gets_its_line() {
+        let text = BUILT_IN[0].replace("shortest_secret", "shortest");
+        let line = text
+            .lines()
+            .position(|l| l.starts_with("shortest"))
+            .unwrap();
+        let error = Model::parse(&text, Path::new("")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("line {}: unknown field", line + 1)));
+    }
+
+    #[test]
+    fn windows_text_reads_the_same() {
+        let text = format!("\u{feff}{}", BUILT_IN[0].replace('\n', "\r\n"));
+        let model = Model::parse(&text, Path::new("")).unwrap();
+        assert_eq!(model.public.len(), Model::built_in()[0].public.len());
+    }
+}

@@ -1,0 +1,113 @@
+//! Finds every way into a library, traced or not: its exports, what the loader runs, and each
+//! function whose address it takes, since that address may be given to the C library or a program.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Result, ensure};
+use harden_cfg::{AddressLoad, StackArguments};
+use harden_elf::{Relocation, Vaddr, abi, printable};
+use harden_runtime::{FEW_ARGUMENT_BYTES, MANY_ARGUMENT_BYTES};
+
+use crate::profile::Place;
+use crate::{Profile, Target, shown};
+
+pub struct Gate {
+    pub entry: Vaddr,
+    /// It ran in the trace, so calls from inside the domain should pass the gate quickly.
+    pub hot: bool,
+    /// It is variadic, or reads further into its caller's stack than a gate copies by default.
+    pub many_arguments: bool,
+    /// It may return a value in rdx, xmm0 or xmm1, so those are not cleared.
+    pub wide_result: bool,
+    /// It returns a pointer to this many public bytes inside a protected object.
+    pub lent_bytes: u16,
+}
+
+/// A library's gates, and the references that must lead to them.
+pub struct Gates {
+    /// The hottest first.
+    pub gates: Vec<Gate>,
+    /// Dynamic symbols, by index.
+    pub symbols: Vec<(usize, Vaddr)>,
+    pub dynamic_tags: Vec<(u32, Vaddr)>,
+    pub relocations: Vec<Relocation>,
+    pub loads: Vec<AddressLoad>,
+}
+
+pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
+    let member = &target.members[index];
+    let (image, cfg) = (&member.image, &member.cfg);
+    let has_resolvers = (image.dynamic_symbols().iter())
+        .any(|symbol| symbol.defined && symbol.kind == abi::STT_GNU_IFUNC)
+        || (image.relocations().iter()).any(|r| r.kind == abi::R_X86_64_IRELATIVE);
+    ensure!(
+        !has_resolvers,
+        "{}: it picks functions with IFUNC resolvers, which run before gates can; use a build \
+         without them",
+        shown(image.path())
+    );
+
+    let mut symbols: Vec<_> = member.exports().map(|s| (s.index, s.value)).collect();
+    // Assembly often leaves a function's symbol without a type.
+    let untyped = (image.dynamic_symbols().iter())
+        .filter(|s| s.defined && s.kind == abi::STT_NOTYPE && cfg.is_callable(s.value));
+    symbols.extend(untyped.map(|s| (s.index, s.value)));
+    let mut dynamic_tags: Vec<_> = [abi::DT_INIT, abi::DT_FINI]
+        .into_iter()
+        .filter_map(|tag| Some((tag, Vaddr(image.dynamic(tag)?))))
+        .collect();
+    let stored = |relocation: &Relocation| Vaddr(relocation.addend as u64);
+    let mut relocations = image.relocations().to_vec();
+    relocations.retain(|r| r.kind == abi::R_X86_64_RELATIVE && cfg.is_callable(stored(r)));
+    let mut loads = cfg.address_loads().to_vec();
+    loads.retain(|load| cfg.is_callable(load.target));
+
+    let mut entries: BTreeSet<Vaddr> = (symbols.iter().map(|symbol| symbol.1))
+        .chain(dynamic_tags.iter().map(|tag| tag.1))
+        .chain(relocations.iter().map(stored))
+        .chain(loads.iter().map(|load| load.target))
+        .collect();
+    let lent: HashMap<Place, u16> = (target.model.lends.iter())
+        .flat_map(|rule| target.exported(&rule.functions).map(|at| (at, rule.length)))
+        .collect();
+    let lent_bytes = |entry| lent.get(&Place::new(index, entry)).copied().unwrap_or(0);
+    entries.retain(|&entry| lent_bytes(entry) > 0 || cfg.touches_memory(image, entry));
+    symbols.retain(|symbol| entries.contains(&symbol.1));
+    dynamic_tags.retain(|tag| entries.contains(&tag.1));
+    relocations.retain(|relocation| entries.contains(&stored(relocation)));
+    loads.retain(|load| entries.contains(&load.target));
+
+    let runs = |entry| profile.blocks.get(&Place::new(index, entry)).copied();
+    let mut gates = Vec::new();
+    for entry in entries {
+        let many_arguments = match cfg.stack_arguments(image, entry) {
+            StackArguments::Unbounded => true,
+            StackArguments::Bytes(bytes) => {
+                ensure!(
+                    bytes <= MANY_ARGUMENT_BYTES,
+                    "{}: the function at {entry} takes {bytes} bytes of stack arguments, and a \
+                     gate passes {MANY_ARGUMENT_BYTES}; leave {} out of the model",
+                    shown(image.path()),
+                    printable(&member.soname)
+                );
+                bytes > FEW_ARGUMENT_BYTES
+            }
+        };
+        gates.push(Gate {
+            entry,
+            hot: runs(entry).is_some(),
+            many_arguments,
+            wide_result: !target.model.results_fit_rax,
+            lent_bytes: lent_bytes(entry),
+        });
+    }
+    gates.sort_by_key(|gate| Reverse(runs(gate.entry)));
+    Ok(Gates {
+        gates,
+        symbols,
+        dynamic_tags,
+        relocations,
+        loads,
+    })
+}

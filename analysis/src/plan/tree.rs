@@ -1,0 +1,75 @@
+//! Joins the heap's rules into the tree that the runtime walks at each allocation.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use harden_cfg::{BranchKind, FrameRule};
+
+use crate::Target;
+use crate::profile::Place;
+
+/// Return addresses, innermost first. `None`, only ever last, is any address outside the domain.
+pub type Rule = Vec<Option<Place>>;
+
+#[derive(Clone, Copy)]
+pub enum Next {
+    Protect,
+    /// Go on at this node, with the return address that the rule leads to.
+    Node(u32, FrameRule),
+}
+
+/// Where a return address leads from a node. Node 0 is the root; with no edge, nothing is protected.
+pub struct Edge {
+    pub node: u32,
+    pub place: Option<Place>,
+    pub next: Next,
+}
+
+fn frame_rule(target: &Target, place: Option<Place>) -> Option<FrameRule> {
+    let place = place?;
+    target.members[place.member()]
+        .cfg
+        .frame_rule(place.address())
+}
+
+/// Whether the unwind tables lead from each of a rule's calls to the next.
+pub fn can_walk(target: &Target, rule: &Rule) -> bool {
+    let inner = &rule[..rule.len() - 1];
+    inner.iter().all(|&at| frame_rule(target, at).is_some())
+}
+
+pub fn build(target: &Target, rules: &BTreeSet<Rule>) -> Vec<Edge> {
+    let mut edges: BTreeMap<(u32, Option<Place>), Next> = BTreeMap::new();
+    // The walk passes through the allocator's wrappers without leaving the root.
+    for wrapper in target.wrappers() {
+        let cfg = &target.members[wrapper.member()].cfg;
+        let branches = cfg
+            .function_at(wrapper.address())
+            .map(|f| cfg.branches_in(f));
+        for call in branches
+            .into_iter()
+            .flatten()
+            .filter(|b| b.kind == BranchKind::Call)
+        {
+            let place = Some(Place::new(wrapper.member(), call.at + call.len.into()));
+            edges.extend(frame_rule(target, place).map(|frame| ((0, place), Next::Node(0, frame))));
+        }
+    }
+    // Sorted order puts a rule before the longer ones that it makes needless.
+    let mut node_count = 0;
+    for rule in rules {
+        let mut node = 0;
+        for (depth, &place) in rule.iter().enumerate() {
+            let next = edges.entry((node, place)).or_insert_with(|| {
+                let frame = frame_rule(target, place).filter(|_| depth + 1 < rule.len());
+                frame.map_or(Next::Protect, |frame| {
+                    node_count += 1;
+                    Next::Node(node_count, frame)
+                })
+            });
+            let Next::Node(next, _) = *next else { break };
+            node = next;
+        }
+    }
+    let edge = |((node, place), next)| Edge { node, place, next };
+    edges.into_iter().map(edge).collect()
+}

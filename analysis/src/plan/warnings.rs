@@ -1,0 +1,64 @@
+//! Where the protection stops short for this particular program.
+
+use harden_elf::Image;
+use serde::{Deserialize, Serialize};
+
+use super::Globals;
+use crate::{Profile, Target};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Warning {
+    /// The name of the file that it is about.
+    pub file: String,
+    /// The imports that it is about, if any.
+    pub imports: Vec<String>,
+    pub text: String,
+}
+
+fn file_name(image: &Image) -> String {
+    let name = image.path().file_name().unwrap_or_default();
+    name.to_string_lossy().into_owned()
+}
+
+pub fn find(target: &Target, profile: &Profile, globals: &Globals) -> Vec<Warning> {
+    let mut warnings = Vec::new();
+    let outside = target
+        .search_order()
+        .filter(|image| target.member_index(image).is_none());
+    for image in outside {
+        let symbols = image.dynamic_symbols();
+        let is_imported = |name: &&String| symbols.iter().any(|s| !s.defined && s.name == **name);
+        for rule in &target.model.warnings {
+            let imports: Vec<String> = rule.imports.iter().filter(is_imported).cloned().collect();
+            if !imports.is_empty() {
+                warnings.push(Warning {
+                    file: file_name(image),
+                    imports,
+                    text: rule.text.clone(),
+                });
+            }
+        }
+    }
+    let mut about_member = |member: usize, text: String| {
+        warnings.push(Warning {
+            file: target.members[member].soname.clone(),
+            imports: Vec::new(),
+            text,
+        });
+    };
+    for (page, cause) in &globals.unprotected {
+        let at = page.address();
+        let text =
+            format!("secret globals in the page at {at} stay ordinary: it also holds {cause}");
+        about_member(page.member(), text);
+    }
+    if profile.tagged_output > 0 {
+        let count = profile.tagged_output;
+        let text = format!(
+            "the driver wrote out {count} bytes that were derived from secrets; the model lacks \
+             a `public` rule, or the library leaks"
+        );
+        about_member(0, text);
+    }
+    warnings
+}

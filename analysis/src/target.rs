@@ -1,0 +1,170 @@
+//! A program, the libraries that it loads, and which of them form the domain.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use harden_cfg::{Branch, Cfg};
+use harden_elf::{Image, Library, Symbol, Vaddr, abi, printable};
+use sha2::{Digest, Sha256};
+
+use crate::Model;
+use crate::profile::Place;
+
+/// A path as it may appear in a message.
+pub fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy())
+}
+
+/// The SHA-256 of some bytes, in hexadecimal.
+pub fn digest(bytes: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(bytes))
+}
+
+/// A library of the domain.
+pub struct Member {
+    pub soname: String,
+    pub image: Image,
+    pub sha256: String,
+    pub cfg: Cfg,
+    /// The index of the symbol that ld.so writes to each GOT slot.
+    slots: HashMap<Vaddr, usize>,
+}
+
+pub struct Target {
+    pub input: Image,
+    /// In load order.
+    pub libraries: Vec<Library>,
+    pub model: Model,
+    /// In the order of the model's `libraries`. A [`Place`] counts in this list.
+    pub members: Vec<Member>,
+}
+
+impl Member {
+    fn new(soname: &str, image: Image) -> Result<Self> {
+        refuse_hardened(&image)?;
+        ensure!(
+            image.soname() == Some(soname),
+            "{}: its SONAME is not {}, so its users could not be given the protected copy; \
+             link it with -soname",
+            shown(image.path()),
+            printable(soname)
+        );
+        let is_slot = |kind| matches!(kind, abi::R_X86_64_JUMP_SLOT | abi::R_X86_64_GLOB_DAT);
+        let slots = image.relocations().iter().filter(|r| is_slot(r.kind));
+        Ok(Self {
+            soname: soname.to_owned(),
+            sha256: digest(image.bytes()),
+            cfg: Cfg::recover(&image)?,
+            slots: slots.map(|r| (r.at, r.symbol)).collect(),
+            image,
+        })
+    }
+
+    pub fn exports(&self) -> impl Iterator<Item = &Symbol> {
+        let symbols = self.image.dynamic_symbols().iter();
+        symbols.filter(|symbol| symbol.defined && symbol.kind == abi::STT_FUNC)
+    }
+
+    /// The symbol that a branch reaches through the PLT or the GOT.
+    pub fn symbol_behind(&self, branch: &Branch) -> Option<&Symbol> {
+        let slot = match branch.target {
+            harden_cfg::Target::Direct(entry) => self.cfg.plt_entry_at(entry)?.slot,
+            harden_cfg::Target::Slot(slot) => slot,
+            harden_cfg::Target::Unknown => return None,
+        };
+        self.image.dynamic_symbols().get(*self.slots.get(&slot)?)
+    }
+}
+
+fn refuse_hardened(image: &Image) -> Result<()> {
+    ensure!(
+        image.version_note(harden_runtime::NOTE_PREFIX).is_none(),
+        "{}: already hardened; start from the original file",
+        shown(image.path())
+    );
+    Ok(())
+}
+
+impl Target {
+    /// Takes the first of `models` that describes a library of the input's.
+    pub fn load(input: Image, models: Vec<Model>) -> Result<Self> {
+        refuse_hardened(&input)?;
+        let libraries = harden_elf::resolve(&input)?;
+        let loaded = |soname: &str| {
+            let images = libraries.iter().map(|library| &library.image);
+            [&input]
+                .into_iter()
+                .chain(images)
+                .find(|image| image.soname() == Some(soname))
+        };
+        let known: Vec<String> = models.iter().flat_map(|m| m.libraries.clone()).collect();
+        let matches = |model: Model| {
+            let first = model.libraries.iter().find_map(|name| loaded(name))?;
+            Some((model, first))
+        };
+        let Some((model, first)) = models.into_iter().find_map(matches) else {
+            bail!(
+                "{}: nothing to protect: it does not load {}. For another library, give a \
+                 --model; this version has no --secret and --run for a program's own secrets",
+                shown(input.path()),
+                printable(&known.join(" or "))
+            );
+        };
+        // A library that only a module needs is bundled too, or that module would get a stock one.
+        let find = |soname: &str| -> Result<Image> {
+            let beside = first.path().with_file_name(soname);
+            match loaded(soname) {
+                Some(image) => Ok(image.clone()),
+                None if beside.exists() => Ok(Image::open(&beside)?),
+                None => harden_elf::find_library(&input, soname)?.ok_or_else(|| {
+                    anyhow!(
+                        "{}: {} belongs with it and was not found; install it in the same folder",
+                        shown(first.path()),
+                        printable(soname)
+                    )
+                }),
+            }
+        };
+        let members = model.libraries.iter().map(|n| Member::new(n, find(n)?));
+        Ok(Self {
+            members: members.collect::<Result<_>>()?,
+            model,
+            libraries,
+            input,
+        })
+    }
+
+    /// The input and its libraries, in the order in which ld.so looks for symbols.
+    pub fn search_order(&self) -> impl Iterator<Item = &Image> {
+        let libraries = self.libraries.iter().map(|library| &library.image);
+        [&self.input].into_iter().chain(libraries)
+    }
+
+    pub fn member_index(&self, image: &Image) -> Option<usize> {
+        let soname = image.soname()?;
+        self.members.iter().position(|m| m.soname == soname)
+    }
+
+    /// The entries of those functions among `names` that the domain exports.
+    pub fn exported<'a>(&'a self, names: &'a [String]) -> impl Iterator<Item = Place> + 'a {
+        self.members.iter().enumerate().flat_map(|(index, member)| {
+            let named = member.exports().filter(|s| names.contains(&s.name));
+            named.map(move |symbol| Place::new(index, symbol.value))
+        })
+    }
+
+    /// The entries of the functions that only pass an allocation on.
+    pub fn wrappers(&self) -> impl Iterator<Item = Place> {
+        let allocator = &self.model.allocator;
+        self.exported(&allocator.wrappers)
+            .chain(self.exported(&allocator.secure))
+    }
+
+    /// The entry of the function that holds an instruction.
+    pub fn function_of(&self, place: Place) -> Option<Place> {
+        let cfg = &self.members.get(place.member())?.cfg;
+        let function = cfg.function_containing(place.address())?;
+        Some(Place::new(place.member(), function.entry))
+    }
+}

@@ -1,0 +1,166 @@
+//! Tells the tracer what to watch, in the form that `tracer/config.c` reads.
+//!
+//! The tracer numbers images from 1: first the domain's members, then the C library.
+
+use std::path::{Path, PathBuf};
+
+use harden_elf::{Image, Vaddr};
+
+use crate::Target;
+use crate::model::{Form, Public, Source, Value};
+use crate::profile::Place;
+
+pub struct Paths {
+    pub traces: PathBuf,
+    /// Files whose path starts with this hold long-term secrets.
+    pub secrets: PathBuf,
+    pub members: Vec<PathBuf>,
+    pub system: PathBuf,
+}
+
+const ROLE_DOMAIN: u64 = 1;
+const ROLE_SYSTEM: u64 = 2;
+
+#[derive(Clone, Copy, Default)]
+enum Action {
+    #[default]
+    Allocate,
+    Reallocate,
+    Free,
+    Public,
+    PublicResult,
+    Wipe,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Hook {
+    action: Action,
+    pointer: Value,
+    length: Value,
+    extra: Value,
+    expected: u64,
+    except_from: usize,
+}
+
+const fn value(source: Source, form: Form, number: u64) -> Value {
+    Value {
+        source,
+        form,
+        number,
+    }
+}
+
+const fn argument(index: u64) -> Value {
+    value(Source::Argument, Form::AsIs, index)
+}
+
+const RESULT: Value = value(Source::Result, Form::AsIs, 0);
+const ONE: Value = value(Source::Constant, Form::AsIs, 1);
+
+/// Each function with its action, its object, and two factors of the object's size.
+const ALLOCATOR: &[(&str, Action, Value, Value, Value)] = &[
+    ("malloc", Action::Allocate, RESULT, argument(0), ONE),
+    ("calloc", Action::Allocate, RESULT, argument(0), argument(1)),
+    ("realloc", Action::Reallocate, RESULT, argument(1), ONE),
+    ("free", Action::Free, argument(0), ONE, ONE),
+    ("memalign", Action::Allocate, RESULT, argument(1), ONE),
+    ("aligned_alloc", Action::Allocate, RESULT, argument(1), ONE),
+    (
+        "posix_memalign",
+        Action::Allocate,
+        value(Source::Argument, Form::Load64, 0),
+        argument(2),
+        ONE,
+    ),
+];
+
+#[derive(Default)]
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn entry(&mut self, kind: &str, numbers: &[u64], path: Option<&Path>) {
+        let mut field = |bytes: &[u8]| {
+            self.0.extend(bytes);
+            self.0.push(0);
+        };
+        field(kind.as_bytes());
+        for number in numbers {
+            field(number.to_string().as_bytes());
+        }
+        if let Some(path) = path {
+            field(path.as_os_str().as_encoded_bytes());
+        }
+    }
+
+    fn hook(&mut self, at: Place, hook: Hook) {
+        let mut numbers = vec![at.member() as u64 + 1, at.address().0, hook.action as u64];
+        for value in [hook.pointer, hook.length, hook.extra] {
+            numbers.extend([value.source as u64, value.form as u64, value.number]);
+        }
+        numbers.extend([hook.expected, hook.except_from as u64]);
+        self.entry("hook", &numbers, None);
+    }
+}
+
+fn public_hook(target: &Target, rule: &Public) -> Hook {
+    let mut sonames = target.model.libraries.iter();
+    Hook {
+        action: rule.bytes.map_or(Action::PublicResult, |_| Action::Public),
+        pointer: rule.bytes.unwrap_or_default(),
+        length: rule.length.unwrap_or_default(),
+        extra: rule.when.as_ref().map(|c| c.value).unwrap_or_default(),
+        expected: rule.when.as_ref().map_or(0, |c| c.is),
+        except_from: sonames
+            .position(|name| Some(name) == rule.except_from.as_ref())
+            .map_or(0, |index| index + 1),
+    }
+}
+
+fn definition(image: &Image, name: &str) -> Option<Vaddr> {
+    let mut symbols = image.dynamic_symbols().iter();
+    Some(symbols.find(|s| s.defined && s.name == name)?.value)
+}
+
+pub fn write(target: &Target, system: &Image, paths: &Paths) -> Vec<u8> {
+    let mut out = Writer::default();
+    out.entry("output", &[], Some(&paths.traces));
+    out.entry("secret-files", &[], Some(&paths.secrets));
+    for path in &paths.members {
+        out.entry("image", &[ROLE_DOMAIN], Some(path));
+    }
+    out.entry("image", &[ROLE_SYSTEM], Some(&paths.system));
+
+    for &(name, action, pointer, length, extra) in ALLOCATOR {
+        if let Some(entry) = definition(system, name) {
+            let hook = Hook {
+                action,
+                pointer,
+                length,
+                extra,
+                ..Hook::default()
+            };
+            out.hook(Place::new(target.members.len(), entry), hook);
+        }
+    }
+    for rule in &target.model.public {
+        for entry in target.exported(&rule.functions) {
+            out.hook(entry, public_hook(target, rule));
+        }
+    }
+    for entry in target.exported(&target.model.allocator.wipers) {
+        let hook = Hook {
+            action: Action::Wipe,
+            pointer: argument(0),
+            ..Hook::default()
+        };
+        out.hook(entry, hook);
+    }
+    for entry in target.wrappers() {
+        let cfg = &target.members[entry.member()].cfg;
+        if let Some(function) = cfg.function_at(entry.address()) {
+            let image = entry.member() as u64 + 1;
+            out.entry("wrapper", &[image, function.entry.0, function.end.0], None);
+        }
+    }
+    out.0
+}

@@ -1,0 +1,141 @@
+#include "config.h"
+
+#include "store.h"
+
+#include <string.h>
+
+struct config config = {.image_count = 1};
+
+// The file is a sequence of fields, each ended by a zero byte, so that paths need no quoting.
+struct fields {
+    const char *next;
+    const char *end;
+};
+
+static const char *text(struct fields *fields) {
+    const char *field = fields->next;
+    if (field >= fields->end)
+        fail("the configuration is cut short");
+    fields->next += strlen(field) + 1;
+    return field;
+}
+
+static uint64_t number(struct fields *fields) {
+    uint64_t result = 0;
+    for (const char *digit = text(fields); *digit; digit++)
+        result = result * 10 + (uint64_t)(*digit - '0');
+    return result;
+}
+
+static void copy_path(char to[MAXIMUM_PATH], const char *from) {
+    size_t size = strlen(from) + 1;
+    if (size > MAXIMUM_PATH)
+        fail("a path is too long; use shorter folder names");
+    memcpy(to, from, size);
+}
+
+static unsigned claim(unsigned *count, unsigned most) {
+    if (*count == most)
+        fail("too many images, hooks or secret files");
+    return (*count)++;
+}
+
+static void read_value(struct fields *fields, struct value *value) {
+    value->source = number(fields);
+    value->form = number(fields);
+    value->number = number(fields);
+}
+
+static void read_hook(struct fields *fields, struct hook *hook) {
+    hook->image = number(fields);
+    hook->offset = number(fields);
+    hook->action = number(fields);
+    read_value(fields, &hook->pointer);
+    read_value(fields, &hook->length);
+    read_value(fields, &hook->extra);
+    hook->expected = number(fields);
+    hook->except_from = number(fields);
+}
+
+static void read_entry(struct fields *fields) {
+    const char *kind = text(fields);
+    if (!strcmp(kind, "output")) {
+        copy_path(config.output, text(fields));
+    } else if (!strcmp(kind, "secret-files")) {
+        unsigned index = claim(&config.secret_file_count, MOST_SECRET_FILES);
+        copy_path(config.secret_files[index], text(fields));
+    } else if (!strcmp(kind, "image")) {
+        struct image *image = &config.images[claim(&config.image_count, MOST_IMAGES)];
+        image->role = number(fields);
+        copy_path(image->path, text(fields));
+    } else if (!strcmp(kind, "hook")) {
+        read_hook(fields, &config.hooks[claim(&config.hook_count, MOST_HOOKS)]);
+    } else if (!strcmp(kind, "wrapper")) {
+        struct range *range = &config.wrappers[claim(&config.wrapper_count, MOST_RANGES)];
+        range->image = number(fields);
+        range->start = number(fields);
+        range->end = number(fields);
+    } else {
+        fail("the configuration has an unknown entry");
+    }
+}
+
+void config_read(const char *path) {
+    file_t file = dr_open_file(path, DR_FILE_READ);
+    uint64 size;
+    if (file == INVALID_FILE || !dr_file_size(file, &size))
+        fail("cannot open the configuration");
+    char *bytes = store_take(size + 1);
+    if (dr_read_file(file, bytes, size) != (ssize_t)size)
+        fail("cannot read the configuration");
+    dr_close_file(file);
+    for (struct fields fields = {bytes, bytes + size}; fields.next < fields.end;)
+        read_entry(&fields);
+}
+
+static struct image *image_of(const module_data_t *module) {
+    const char *path = module->full_path ? module->full_path : "";
+    for (unsigned i = 1; i < config.image_count; i++)
+        if (!strcmp(config.images[i].path, path))
+            return &config.images[i];
+    struct image *image = &config.images[claim(&config.image_count, MOST_IMAGES)];
+    copy_path(image->path, path);
+    // Only the vDSO has no file, and it serves the C library.
+    image->role = path[0] == '/' ? ROLE_PROGRAM : ROLE_SYSTEM;
+    return image;
+}
+
+void config_image_loaded(const module_data_t *module) {
+    struct image *image = image_of(module);
+    image->start = (uintptr_t)module->start;
+    image->end = (uintptr_t)module->end;
+    image->bias = (uintptr_t)(module->start - module->preferred_base);
+}
+
+void config_image_unloaded(const module_data_t *module) {
+    struct image *image = image_of(module);
+    image->start = image->end = 0;
+}
+
+unsigned config_image_at(uintptr_t address) {
+    for (unsigned i = 1; i < config.image_count; i++)
+        if (address >= config.images[i].start && address < config.images[i].end)
+            return i;
+    return 0;
+}
+
+bool config_is_wrapper(unsigned image, uint64_t offset) {
+    for (unsigned i = 0; i < config.wrapper_count; i++) {
+        const struct range *range = &config.wrappers[i];
+        if (range->image == image && offset >= range->start && offset < range->end)
+            return true;
+    }
+    return false;
+}
+
+bool config_is_secret_file(const char *path) {
+    for (unsigned i = 0; i < config.secret_file_count; i++)
+        if (!strncmp(path, config.secret_files[i], strlen(config.secret_files[i])))
+            return true;
+    return false;
+}

@@ -1,0 +1,74 @@
+// What to trace, as written by `analysis/src/trace/config.rs`, and the images that are loaded.
+#pragma once
+
+#include <dr_api.h>
+#include <stdint.h>
+
+enum role {
+    ROLE_PROGRAM,
+    ROLE_DOMAIN, // A library that holds secrets.
+    ROLE_SYSTEM, // The C library, which allocates for whoever called it.
+};
+
+enum { MOST_IMAGES = 1024, MOST_HOOKS = 1024, MOST_RANGES = 256, MOST_SECRET_FILES = 64 };
+
+// Image 0 stands for code outside any file.
+struct image {
+    char path[MAXIMUM_PATH];
+    enum role role;
+    uintptr_t start;
+    uintptr_t end;
+    uintptr_t bias;
+};
+
+// A number known when a hooked function returns: `source`, cut to an int or followed in memory.
+struct value {
+    enum { FROM_CONSTANT, FROM_ARGUMENT, FROM_RESULT } source;
+    enum { AS_IS, AS_INT, LOAD_32, LOAD_64 } form;
+    uint64_t number;
+};
+
+enum action {
+    ACTION_ALLOCATE,      // `pointer` is a new object of `length` times `extra` bytes.
+    ACTION_REALLOCATE,    // The first argument becomes such an object.
+    ACTION_FREE,          // The first argument ends.
+    ACTION_PUBLIC,        // `length` bytes at `pointer` are public, if `extra` is `expected`.
+    ACTION_PUBLIC_RESULT, // The result is public.
+    ACTION_WIPE,          // The library wipes the object at `pointer`.
+};
+
+struct hook {
+    unsigned image;
+    uint64_t offset;
+    enum action action;
+    struct value pointer;
+    struct value length;
+    struct value extra;
+    uint64_t expected;
+    unsigned except_from; // Calls from this image are left alone, unless it is 0.
+};
+
+struct config {
+    char output[MAXIMUM_PATH];
+    char secret_files[MOST_SECRET_FILES][MAXIMUM_PATH]; // Path prefixes.
+    unsigned secret_file_count;
+    struct image images[MOST_IMAGES];
+    unsigned image_count;
+    struct hook hooks[MOST_HOOKS];
+    unsigned hook_count;
+    struct range {
+        unsigned image;
+        uint64_t start;
+        uint64_t end;
+    } wrappers[MOST_RANGES];
+    unsigned wrapper_count;
+};
+
+extern struct config config;
+
+void config_read(const char *path);
+void config_image_loaded(const module_data_t *module);
+void config_image_unloaded(const module_data_t *module);
+unsigned config_image_at(uintptr_t address);
+bool config_is_wrapper(unsigned image, uint64_t offset);
+bool config_is_secret_file(const char *path);

@@ -1,0 +1,59 @@
+// How an instruction moves tags, worked out once so that running it needs no decoding.
+#pragma once
+
+#include "thread.h"
+
+enum flow_kind {
+    FLOW_COPY,       // Byte n of each output takes the tags of byte n of the inputs.
+    FLOW_MIX,        // Every byte of each output takes the tags of all inputs.
+    FLOW_CALL,       // The recorded address is the return slot.
+    FLOW_RETURN,     // Likewise.
+    FLOW_COPY_RANGE, // Records rdi, rsi and rcx; `outputs[0].size` is the element's.
+    FLOW_FILL_RANGE, // Likewise.
+    FLOW_CLEAR_UPPER,
+    FLOW_CLEAR_VECTORS,
+    FLOW_SAVE_VECTORS,
+    FLOW_RESTORE_VECTORS,
+};
+
+enum { MOST_INPUTS = 5, MOST_OUTPUTS = 4, MOST_RECORDED = 3, IN_REGISTER = 0xff };
+
+struct operand {
+    uint8_t record; // Which recorded address, or IN_REGISTER.
+    uint8_t size;
+    uint8_t cleared; // An output register is zeroed up to this size.
+    uint8_t index;   // Tags of a memory operand's index register.
+    uint16_t tags;   // Tags of the register, or of a memory operand's base register.
+};
+
+struct flow {
+    struct instruction *at;
+    uint8_t kind;
+    uint8_t input_count;
+    uint8_t output_count;
+    uint8_t recorded;
+    bool wide; // Some operand is larger than 8 bytes.
+    struct operand inputs[MOST_INPUTS];
+    struct operand outputs[MOST_OUTPUTS];
+};
+
+// A record in a thread's buffer is a pointer to one of these, then each flow's addresses.
+struct block {
+    uint64_t runs;
+    uint32_t instruction_count;
+    uint32_t flow_count;
+    uint32_t record_size;
+    struct instruction **instructions;
+    struct block *next;
+    struct flow flows[];
+};
+
+// Describes `instr`, and lists the operands whose addresses must be recorded before it runs.
+// Returns false if it neither moves tags nor touches memory.
+bool flow_describe(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECORDED]);
+
+// Whether the bytes that it touches depend on a mask or on a vector of indices.
+bool flow_is_scattered(instr_t *instr);
+
+// The offset of a register's tags, or NO_TAGS if they are not followed.
+unsigned flow_register_tags(reg_id_t reg);

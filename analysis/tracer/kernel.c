@@ -1,0 +1,164 @@
+#include "kernel.h"
+
+#include "objects.h"
+#include "propagate.h"
+
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/ucontext.h>
+
+uint64_t kernel_tagged_output;
+
+// Stands for the instruction behind a system call's accesses, which the C library makes.
+static struct instruction system_call = {.role = ROLE_SYSTEM};
+
+struct transfer {
+    bool reads;
+    bool is_socket;
+    uint8_t tags;
+};
+
+static long read_link(const char *path, char *target, size_t size) {
+    long result;
+    __asm__ volatile("syscall"
+                     : "=a"(result)
+                     : "a"(SYS_readlink), "D"(path), "S"(target), "d"(size)
+                     : "rcx", "r11", "memory");
+    return result;
+}
+
+static struct transfer input_from(int file) {
+    char link[64];
+    char path[MAXIMUM_PATH] = {0};
+    dr_snprintf(link, sizeof link, "/proc/thread-self/fd/%d", file);
+    read_link(link, path, sizeof path - 1);
+    bool is_random = !strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random");
+    return (struct transfer){.reads = true,
+                             .is_socket = !strncmp(path, "socket:", strlen("socket:")),
+                             .tags = is_random                     ? TAG_CONNECTION
+                                     : config_is_secret_file(path) ? TAG_LONG_TERM
+                                                                   : 0};
+}
+
+static void move_bytes(struct thread *thread, struct transfer how, uintptr_t address, size_t size) {
+    if (!size)
+        return;
+    objects_note_access(thread, &system_call, address, size);
+    if (!how.reads) {
+        for (size_t i = 0; i < size; i++)
+            kernel_tagged_output += *shadow_tags(address + i) != 0;
+        return;
+    }
+    shadow_fill(address, size, how.tags);
+    if (how.tags)
+        objects_note_secret(thread, &system_call, address, size, how.tags);
+    struct object *object = object_at(address);
+    if (object && how.is_socket)
+        object->received = true;
+}
+
+static void move_vector(struct thread *thread, struct transfer how, const struct iovec *parts,
+                        size_t size) {
+    struct iovec part;
+    for (; size && dr_safe_read(parts, sizeof part, &part, NULL); parts++) {
+        size_t length = part.iov_len < size ? part.iov_len : size;
+        move_bytes(thread, how, (uintptr_t)part.iov_base, length);
+        size -= length;
+    }
+}
+
+static void move_message(struct thread *thread, struct transfer how, uintptr_t address,
+                         size_t size) {
+    struct msghdr message;
+    if (dr_safe_read((void *)address, sizeof message, &message, NULL))
+        move_vector(thread, how, message.msg_iov, size);
+}
+
+void kernel_before_call(struct thread *thread, void *context) {
+    for (int i = 0; i < 6; i++)
+        thread->system_call[i] = dr_syscall_get_param(context, i);
+}
+
+void kernel_after_call(struct thread *thread, void *context, int number) {
+    static const unsigned clobbered[] = {GPR(RAX), GPR(RCX), GPR(R11)};
+    for (size_t i = 0; i < sizeof clobbered / sizeof *clobbered; i++)
+        memset(&thread->registers[clobbered[i]], 0, 8);
+    const uint64_t *argument = thread->system_call;
+    const struct transfer output = {0};
+    int64_t result = (int64_t)dr_syscall_get_result(context);
+    if (result < 0)
+        return;
+    switch (number) {
+    case SYS_read:
+    case SYS_pread64:
+    case SYS_recvfrom:
+        move_bytes(thread, input_from((int)argument[0]), argument[1], result);
+        break;
+    case SYS_readv:
+    case SYS_preadv:
+        move_vector(thread, input_from((int)argument[0]), (void *)argument[1], result);
+        break;
+    case SYS_recvmsg:
+        move_message(thread, input_from((int)argument[0]), argument[1], result);
+        break;
+    case SYS_getrandom:
+        move_bytes(thread, (struct transfer){.reads = true, .tags = TAG_CONNECTION}, argument[0],
+                   result);
+        break;
+    case SYS_write:
+    case SYS_pwrite64:
+    case SYS_sendto:
+        move_bytes(thread, output, argument[1], result);
+        break;
+    case SYS_writev:
+    case SYS_pwritev:
+        move_vector(thread, output, (void *)argument[1], result);
+        break;
+    case SYS_sendmsg:
+        move_message(thread, output, argument[1], result);
+        break;
+    case SYS_stat:
+    case SYS_lstat:
+    case SYS_fstat:
+        shadow_fill(argument[1], sizeof(struct stat), 0);
+        break;
+    case SYS_newfstatat:
+        shadow_fill(argument[2], sizeof(struct stat), 0);
+        break;
+    case SYS_mmap:
+        // Large reservations are mostly never touched, and clearing them would take long.
+        if (argument[2] && argument[1] < REGION_SIZE)
+            shadow_fill(result, argument[1], 0);
+        break;
+    default:
+        break;
+    }
+}
+
+static void move_signal_frame(struct thread *thread, uintptr_t address, bool saving) {
+    // In the order of `gregs`, which starts at r8.
+    static const unsigned saved[] = {GPR(R8),  GPR(R9),  GPR(R10), GPR(R11), GPR(R12),
+                                     GPR(R13), GPR(R14), GPR(R15), GPR(RDI), GPR(RSI),
+                                     GPR(RBP), GPR(RBX), GPR(RDX), GPR(RAX), GPR(RCX)};
+    const mcontext_t *machine = &((const ucontext_t *)address)->uc_mcontext;
+    for (size_t i = 0; i < sizeof saved / sizeof *saved; i++) {
+        uint8_t *frame = shadow_tags((uintptr_t)&machine->gregs[i]);
+        uint8_t *live = &thread->registers[saved[i]];
+        memcpy(saving ? frame : live, saving ? live : frame, 8);
+    }
+    uintptr_t vectors = 0;
+    if (dr_safe_read(&machine->fpregs, sizeof vectors, &vectors, NULL) && vectors)
+        propagate_saved_vectors(thread, vectors, true, saving);
+}
+
+void kernel_transfer(struct thread *thread, const dr_kernel_xfer_info_t *transfer) {
+    if (transfer->type == DR_XFER_SIGNAL_DELIVERY) {
+        move_signal_frame(thread, transfer->target_xsp + 8, true);
+        memset(thread->registers, 0, sizeof thread->registers);
+        thread_call(thread, NULL, transfer->target_xsp);
+    } else if (transfer->type == DR_XFER_SIGNAL_RETURN) {
+        move_signal_frame(thread, transfer->source_mcontext->xsp, false);
+    }
+}

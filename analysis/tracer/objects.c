@@ -1,0 +1,240 @@
+#include "objects.h"
+
+enum { MOST_RECORDS = 1 << 26, LARGEST_FRAME = 8 << 20, GLOBAL_GRAIN = 8 };
+
+struct objects objects;
+
+static struct map chain_ids;
+static uint32_t spare_object;
+
+void objects_start(void) {
+    objects.chains = store_reserve(MOST_RECORDS * sizeof *objects.chains);
+    objects.contexts = store_reserve(MOST_RECORDS * sizeof *objects.contexts);
+    objects.all = store_reserve(MOST_RECORDS * sizeof *objects.all);
+    objects.chain_count = objects.context_count = objects.count = 1;
+}
+
+static uint32_t next_id(uint32_t *count) {
+    if (*count == MOST_RECORDS)
+        fail("too many live objects or call chains");
+    return (*count)++;
+}
+
+static bool has_role(const struct frame *frame, enum role role) {
+    return frame->call && frame->call->role == role;
+}
+
+static uint32_t intern_chain(struct frame *frames, unsigned depth) {
+    unsigned first = depth;
+    while (first && has_role(&frames[first - 1], ROLE_DOMAIN) && !frames[first - 1].chain)
+        first--;
+    uint32_t chain = first ? frames[first - 1].chain : 0;
+    for (unsigned i = first; i < depth; i++) {
+        uint64_t *id = map_at(&chain_ids, (uint64_t)chain << 32 | frames[i].call->id);
+        if (!*id) {
+            *id = next_id(&objects.chain_count);
+            objects.chains[*id] = (struct chain){.call = frames[i].call,
+                                                 .parent = chain,
+                                                 .length = objects.chains[chain].length + 1};
+        }
+        chain = frames[i].chain = *id;
+    }
+    return chain;
+}
+
+static uint32_t intern_context(uint32_t chain, bool in_system) {
+    uint32_t *id = &objects.chains[chain].contexts[in_system];
+    if (!*id) {
+        const struct chain *site = &objects.chains[chain];
+        while (site->call->in_wrapper && site->parent)
+            site = &objects.chains[site->parent];
+        *id = next_id(&objects.context_count);
+        objects.contexts[*id] =
+            (struct context){.chain = chain, .site = site->call->id, .in_system = in_system};
+    }
+    return *id;
+}
+
+struct object *object_at(uintptr_t address) {
+    uint32_t owner = *shadow_owner(address);
+    return owner ? &objects.all[owner] : NULL;
+}
+
+// How many of the calls that led to the object have returned by now.
+static uint32_t calls_outlived(const struct object *object, const struct thread *thread) {
+    if (thread != object->thread)
+        return UINT32_MAX;
+    unsigned shared = thread->depth < object->depth ? thread->depth : object->depth;
+    while (shared && thread->frames[shared - 1].serial > object->serial)
+        shared--;
+    return object->depth - shared;
+}
+
+// A reallocated object keeps its heap, so what befell it counts for its earlier contexts too.
+static void retire(uint32_t id, const struct thread *thread) {
+    const struct object last = objects.all[id];
+    while (id) {
+        struct object *object = &objects.all[id];
+        struct context *context = &objects.contexts[object->context];
+        context->handed_out |= object->handed_out || last.handed_out;
+        context->received |= object->received || last.received;
+        context->wiped |= object->wiped;
+        context->tags |= object->tags;
+        if (object->longest_run > context->longest_run)
+            context->longest_run = object->longest_run;
+        uint32_t outlived = calls_outlived(object, thread);
+        if (outlived > context->owner_depth)
+            context->owner_depth = outlived;
+        uint32_t previous = object->previous;
+        *object = (struct object){.previous = spare_object};
+        spare_object = id;
+        id = previous;
+    }
+}
+
+void objects_finish(void) {
+    for (uint32_t id = 1; id < objects.count; id++) {
+        const struct object *object = &objects.all[id];
+        if (object->context && object_at(object->start) == object) {
+            shadow_set_owner(object->start, object->size, 0);
+            retire(id, NULL);
+        }
+    }
+}
+
+static void note_run(struct object *object, uintptr_t address, size_t size, uint8_t tags) {
+    object->tags |= tags;
+    if (object->longest_run == LONGEST_RUN)
+        return;
+    uintptr_t low = address - object->start > LONGEST_RUN ? address - LONGEST_RUN : object->start;
+    uintptr_t high = address + size + LONGEST_RUN;
+    if (high > object->start + object->size)
+        high = object->start + object->size;
+    unsigned run = high > low ? shadow_longest_run(low, high - low) : 0;
+    if (run > object->longest_run)
+        object->longest_run = run;
+}
+
+static void judge_by_contents(struct object *object) {
+    object->tags = shadow_union(object->start, object->size);
+    object->longest_run = object->tags ? shadow_longest_run(object->start, object->size) : 0;
+}
+
+void object_allocated(struct thread *thread, uintptr_t start, size_t size, uintptr_t old_start) {
+    uint32_t previous = old_start ? *shadow_owner(old_start) : 0;
+    size_t kept = old_start ? size : 0;
+    if (previous) {
+        const struct object *old = &objects.all[previous];
+        kept = old->size < size ? old->size : size;
+        shadow_set_owner(old->start, old->size, 0);
+    }
+    shadow_fill(start + kept, size - kept, 0);
+
+    unsigned depth = thread->depth;
+    while (depth && has_role(&thread->frames[depth - 1], ROLE_SYSTEM))
+        depth--;
+    uint32_t chain = intern_chain(thread->frames, depth);
+    if (!chain) {
+        retire(previous, NULL);
+        return;
+    }
+    uint32_t context = intern_context(chain, depth != thread->depth);
+    objects.contexts[context].count++;
+
+    uint32_t id = spare_object ? spare_object : next_id(&objects.count);
+    spare_object = objects.all[id].previous;
+    objects.all[id] = (struct object){.start = start,
+                                      .size = size,
+                                      .serial = thread_serial,
+                                      .thread = thread,
+                                      .depth = depth,
+                                      .context = context,
+                                      .previous = previous,
+                                      .site = objects.contexts[context].site};
+    shadow_set_owner(start, size, id);
+    if (kept)
+        judge_by_contents(&objects.all[id]);
+}
+
+void object_freed(struct thread *thread, uintptr_t start) {
+    uint32_t id = *shadow_owner(start);
+    if (!id)
+        return;
+    shadow_fill(start, objects.all[id].size, 0);
+    shadow_set_owner(start, objects.all[id].size, 0);
+    retire(id, thread);
+}
+
+static uint64_t *global_at(struct map *map, unsigned image, uintptr_t address) {
+    uint64_t offset = (address - config.images[image].bias) & ~(uint64_t)(GLOBAL_GRAIN - 1);
+    return map_at(map, (uint64_t)image << 48 | offset);
+}
+
+void objects_note_access(struct thread *thread, struct instruction *at, uintptr_t address,
+                         size_t size) {
+    if (thread->in_allocator)
+        return;
+    struct object *object = object_at(address);
+    if (!object) {
+        // The dynamic linker's work on an image is over before any of it is protected.
+        bool by_program = at->role == ROLE_PROGRAM && !is_inside(thread, at);
+        unsigned image = by_program ? config_image_at(address) : 0;
+        if (config.images[image].role == ROLE_DOMAIN)
+            *global_at(&objects.touched_globals, image, address) = 1;
+        return;
+    }
+    if (object->site != at->last_site) {
+        at->last_site = object->site;
+        *map_at(&objects.accesses, (uint64_t)at->id << 32 | object->site) = 1;
+    }
+    // String functions read past their object's end; that is no use of the next one.
+    if (!is_inside(thread, at) && address + size <= object->start + object->size)
+        object->handed_out = true;
+}
+
+static void note_frame(struct thread *thread, struct instruction *at, uintptr_t address,
+                       uint8_t tags) {
+    for (unsigned depth = thread->depth; depth; depth--) {
+        const struct frame *frame = &thread->frames[depth - 1];
+        if (address < frame->slot) {
+            if (at && frame->slot - address <= LARGEST_FRAME)
+                at->frame |= tags;
+            return;
+        }
+        at = frame->call;
+    }
+}
+
+static void note_global(unsigned image, uintptr_t address, size_t size, uint8_t tags) {
+    uint64_t run = shadow_longest_run(address - LONGEST_RUN, size + 2 * (size_t)LONGEST_RUN);
+    for (uintptr_t at = address & ~(uintptr_t)(GLOBAL_GRAIN - 1); at < address + size;
+         at += GLOBAL_GRAIN) {
+        uint64_t *global = global_at(&objects.secret_globals, image, at);
+        *global = (run > *global >> 8 ? run : *global >> 8) << 8 | (uint8_t)*global | tags;
+    }
+}
+
+void objects_note_secret(struct thread *thread, struct instruction *at, uintptr_t address,
+                         size_t size, uint8_t tags) {
+    struct object *object = object_at(address);
+    if (object) {
+        if (!thread->in_allocator)
+            note_run(object, address, size, tags);
+        return;
+    }
+    unsigned image = config_image_at(address);
+    if (image)
+        note_global(image, address, size, tags);
+    else
+        note_frame(thread, at, address, tags);
+}
+
+// The output of a cipher is tagged while it is written, and known to be public only afterwards.
+void objects_declassify(uintptr_t address, size_t size) {
+    if (!shadow_union(address, size))
+        return;
+    shadow_fill(address, size, 0);
+    struct object *object = object_at(address);
+    if (object)
+        judge_by_contents(object);
+}
