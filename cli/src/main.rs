@@ -1,34 +1,73 @@
 //! The `harden` command.
 
+mod analyse;
+mod interrupt;
 mod output;
+mod progress;
+mod protect;
+mod publish;
+mod report;
 mod scan;
+mod show;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
+use progress::Progress;
+
+const EXAMPLES: &str = "\
+Examples:
+  harden /usr/sbin/nginx -o nginx.protected
+  harden show /usr/sbin/nginx
+  harden scan --pid 1234 --secret file:server.key
+
+Exit status: 0 done or clean, 1 findings, 2 the job could not be done.";
+
+/// Keeps the keys of a prebuilt x86-64 Linux program in memory that the program cannot read.
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, after_help = EXAMPLES, arg_required_else_help = true)]
+#[command(subcommand_negates_reqs = true)]
+#[command(
+    override_usage = "harden [OPTIONS] <INPUT> -o <OUTPUT>\n       harden [OPTIONS] <COMMAND>"
+)]
 struct Cli {
+    #[command(flatten)]
+    protect: Option<protect::Args>,
+    /// A model of another crypto library, tried before the built-in ones; repeatable
+    #[arg(long = "model", value_name = "FILE", global = true)]
+    models: Vec<std::path::PathBuf>,
     /// The form of the result
     #[arg(long, global = true, value_enum, default_value_t)]
     format: output::Format,
+    /// Print no progress
+    #[arg(long, short, global = true)]
+    quiet: bool,
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
 }
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Say what would be protected in a stock file, or what an output or a profile holds
+    Show(show::Args),
     /// Count copies of a known secret in a running process
     Scan(scan::Args),
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let result = match &cli.command {
-        Command::Scan(args) => scan::run(args, cli.format),
+    let progress = Progress::new(cli.quiet);
+    let result = match (&cli.command, &cli.protect) {
+        (Some(Command::Show(args)), None) => show::run(args, &cli.models, cli.format, &progress),
+        (Some(Command::Scan(args)), None) => scan::run(args, cli.format),
+        (None, Some(args)) => protect::run(args, &cli.models, cli.format, &progress),
+        _ => Err(anyhow::anyhow!(
+            "give either INPUT -o OUTPUT or a command; see `harden --help`"
+        )),
     };
     result.unwrap_or_else(|error| {
+        progress.finish();
         eprintln!("harden: {error:#}");
         ExitCode::from(2)
     })

@@ -1,4 +1,5 @@
 //! Carries out a plan on ELF images.
 
+pub mod domain;
 pub mod gadgets;
 mod mover;

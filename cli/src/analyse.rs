@@ -1,0 +1,63 @@
+//! From an input to its plan, for the main command and for `show`.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+use harden_analysis::trace::{self, Cache};
+use harden_analysis::{Model, Plan, Profile, Target, shown};
+use harden_elf::{Image, printable};
+
+use crate::interrupt;
+use crate::progress::Progress;
+
+pub struct Analysis {
+    pub target: Target,
+    pub profile: Profile,
+    pub plan: Plan,
+}
+
+pub fn analyse(input: Image, model_files: &[PathBuf], progress: &Progress) -> Result<Analysis> {
+    let models = model_files.iter().map(|path| Model::open(path));
+    let models = models.chain(Model::built_in().into_iter().map(Ok));
+    let target = Target::load(input, models.collect::<Result<_>>()?)?;
+    let profile = find_profile(&target, progress)?;
+    let plan = Plan::make(&target, &profile)?;
+    Ok(Analysis {
+        target,
+        profile,
+        plan,
+    })
+}
+
+fn find_profile(target: &Target, progress: &Progress) -> Result<Profile> {
+    let uncached = |error| {
+        progress.warn(&format!(
+            "the profile cannot be cached ({error}); set XDG_CACHE_HOME to a writable folder"
+        ));
+    };
+    let cache = Cache::open().map_err(uncached).ok();
+    if let Some(profile) = cache.as_ref().and_then(|cache| cache.find(target)) {
+        return Ok(profile);
+    }
+
+    let temporary = std::env::temp_dir();
+    let scratch = (cache.as_ref())
+        .and_then(|cache| interrupt::temporary_folder(cache.folder()).ok())
+        .map_or_else(|| interrupt::temporary_folder(&temporary), Ok)
+        .with_context(|| format!("{}: cannot make a folder; set TMPDIR", shown(&temporary)))?;
+    let name = printable(&target.model.name);
+    let total = target.model.driver.workloads.len();
+    let done = AtomicUsize::new(0);
+    progress.step(&format!(
+        "Tracing {name}, once for these library files: 0 of {total} workloads"
+    ));
+    let profile = trace::trace(target, scratch.path(), &|| {
+        let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+        progress.step(&format!("Tracing {name}: {done} of {total} workloads"));
+    })?;
+    if let Some(cache) = cache {
+        cache.store(target, &profile).unwrap_or_else(uncached);
+    }
+    Ok(profile)
+}

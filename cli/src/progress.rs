@@ -1,0 +1,41 @@
+//! Progress and warnings, on standard error: a spinner on a terminal, and plain lines elsewhere.
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+pub struct Progress {
+    quiet: bool,
+    spinner: ProgressBar,
+}
+
+impl Progress {
+    pub fn new(quiet: bool) -> Self {
+        let spinner = if quiet || !io::stderr().is_terminal() {
+            ProgressBar::hidden()
+        } else {
+            let style = ProgressStyle::with_template("{spinner} {wide_msg} {elapsed}");
+            ProgressBar::new_spinner().with_style(style.expect("the template is valid"))
+        };
+        Self { quiet, spinner }
+    }
+
+    pub fn step(&self, text: &str) {
+        if !self.spinner.is_hidden() {
+            self.spinner.set_message(text.to_owned());
+            self.spinner.enable_steady_tick(Duration::from_millis(120));
+        } else if !self.quiet {
+            eprintln!("{text}");
+        }
+    }
+
+    pub fn warn(&self, text: &str) {
+        self.spinner
+            .suspend(|| eprintln!("harden: warning: {text}"));
+    }
+
+    pub fn finish(&self) {
+        self.spinner.finish_and_clear();
+    }
+}

@@ -1,0 +1,177 @@
+//! Puts `OUTPUT` and `OUTPUT.libs/` in place together, or leaves what was there.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use harden_analysis::{Target, shown};
+use harden_elf::Image;
+use harden_rewriter::domain::Output;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use crate::interrupt;
+use crate::report::{MANIFEST, Report};
+
+const SET_ID_BITS: u32 = 0o6000;
+
+pub struct Destination {
+    output: PathBuf,
+    parent: PathBuf,
+    folder_name: String,
+    mode: u32,
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    identity(a).is_some_and(|first| Some(first) == identity(b))
+}
+
+fn write_file(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    file.write_all(bytes)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    file.sync_all()
+}
+
+/// Afterwards each path holds what the other held, which for `placed` may be nothing.
+fn exchange(staged: &Path, placed: &Path) -> io::Result<()> {
+    if !placed.exists() {
+        return fs::rename(staged, placed);
+    }
+    if !staged.exists() {
+        return fs::rename(placed, staged);
+    }
+    renameat_with(CWD, staged, CWD, placed, RenameFlags::EXCHANGE).or_else(|_| {
+        // Some network file systems cannot exchange.
+        let aside = staged.with_extension("old");
+        fs::rename(placed, &aside)?;
+        fs::rename(staged, placed).or_else(|error| fs::rename(&aside, placed).and(Err(error)))?;
+        fs::rename(aside, staged)
+    })
+}
+
+impl Destination {
+    /// Finds what would stop the writing before the slow work starts.
+    pub fn check(output: &Path, input: &Image) -> Result<Self> {
+        let mode = fs::metadata(input.path())?.mode();
+        ensure!(
+            mode & SET_ID_BITS == 0,
+            "{}: is setuid or setgid, and ld.so would not load its libraries from beside it; \
+             harden a copy without that bit, and run it as the right user",
+            shown(input.path())
+        );
+        let at = shown(output);
+        let is_replaceable = fs::metadata(output).map_or(true, |file| file.is_file());
+        let name = output.file_name().filter(|_| is_replaceable);
+        let name = name.filter(|name| {
+            output
+                .as_os_str()
+                .as_encoded_bytes()
+                .ends_with(name.as_encoded_bytes())
+        });
+        let name =
+            name.ok_or_else(|| anyhow!("{at}: is not a regular file; name a file for -o"))?;
+        let name = name
+            .to_str()
+            .filter(|name| !name.contains('$'))
+            .ok_or_else(|| {
+                anyhow!("{at}: ld.so cannot be given this name; choose one in UTF-8, without `$`")
+            })?;
+        let parent = output.parent().filter(|p| !p.as_os_str().is_empty());
+        let destination = Self {
+            output: output.to_owned(),
+            parent: parent.unwrap_or(Path::new(".")).to_owned(),
+            folder_name: format!("{name}.libs"),
+            mode: mode & 0o777,
+        };
+        destination.spare(input)?;
+        destination.staging_folder()?;
+        destination.check_folder()?;
+        Ok(destination)
+    }
+
+    pub fn folder_name(&self) -> &str {
+        &self.folder_name
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.output.with_file_name(&self.folder_name)
+    }
+
+    fn spare(&self, source: &Image) -> Result<()> {
+        ensure!(
+            !is_same_file(source.path(), &self.output),
+            "{}: is also an input, and inputs are never changed; choose another name for -o",
+            shown(&self.output)
+        );
+        Ok(())
+    }
+
+    /// Refuses to overwrite any file that the target was read from.
+    pub fn spares(&self, target: &Target) -> Result<()> {
+        let members = target.members.iter().map(|member| &member.image);
+        (target.search_order().chain(members)).try_for_each(|image| self.spare(image))
+    }
+
+    /// The folder is replaced whole, so it may hold nothing but an earlier output's files.
+    fn check_folder(&self) -> Result<()> {
+        let folder = self.folder();
+        let Ok(existing) = fs::symlink_metadata(&folder) else {
+            return Ok(());
+        };
+        let is_ours = |path: &Path| {
+            let has_note = |image: Image| image.version_note(harden_runtime::NOTE_PREFIX).is_some();
+            path.ends_with(MANIFEST) || Image::open(path).is_ok_and(has_note)
+        };
+        let is_replaceable = existing.is_dir()
+            && fs::read_dir(&folder)
+                .is_ok_and(|mut files| files.all(|file| file.is_ok_and(|f| is_ours(&f.path()))));
+        ensure!(
+            is_replaceable,
+            "{}: is, or holds, something that harden did not write; move it away, or choose \
+             another name for -o",
+            shown(&folder)
+        );
+        Ok(())
+    }
+
+    fn staging_folder(&self) -> Result<tempfile::TempDir> {
+        interrupt::temporary_folder(&self.parent).map_err(|error| {
+            anyhow!(
+                "{}: cannot be written ({}); name a file in a writable folder for -o",
+                shown(&self.output),
+                error.kind()
+            )
+        })
+    }
+
+    pub fn publish(&self, outputs: &[Output], report: &Report) -> Result<()> {
+        let staging = self.staging_folder()?;
+        let (main, libraries) = (staging.path().join("main"), staging.path().join("libs"));
+        let steps = || -> io::Result<()> {
+            fs::create_dir(&libraries)?;
+            fs::set_permissions(&libraries, Permissions::from_mode(0o755))?;
+            write_file(
+                &libraries.join(MANIFEST),
+                &serde_json::to_vec_pretty(report)?,
+                0o644,
+            )?;
+            for output in outputs {
+                match &output.name {
+                    Some(name) => write_file(&libraries.join(name), &output.bytes, 0o644)?,
+                    None => write_file(&main, &output.bytes, self.mode)?,
+                }
+            }
+            let _uninterrupted = interrupt::hold_off();
+            exchange(&libraries, &self.folder())?;
+            fs::rename(&main, &self.output)
+                .or_else(|error| exchange(&libraries, &self.folder()).and(Err(error)))
+        };
+        steps().with_context(|| {
+            let at = shown(&self.output);
+            format!("{at}: cannot be written; check the free space and the permissions")
+        })
+    }
+}

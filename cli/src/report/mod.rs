@@ -1,0 +1,210 @@
+//! What is protected and why: the result of the main command and of `show`, and the manifest that
+//! is kept with an output. `docs/commands.md` describes the fields.
+
+mod text;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use harden_analysis::plan::{Reason, Site, Warning};
+use harden_analysis::profile::{Access, Place, Tags};
+use harden_analysis::{Member, shown};
+use harden_rewriter::domain::Output;
+use serde::{Deserialize, Serialize};
+
+use crate::analyse::Analysis;
+
+pub const MANIFEST: &str = "harden.json";
+const SCHEMA: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    schema: u32,
+    /// `plan` for a stock file, `output` for a hardened one.
+    kind: String,
+    harden_version: String,
+    input: Source,
+    domain: String,
+    libraries: Vec<Library>,
+    allocations: Vec<Allocation>,
+    stream_buffers: bool,
+    removed_sequences: Vec<Removed>,
+    warnings: Vec<Warning>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Source {
+    path: String,
+    sha256: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Library {
+    soname: String,
+    source: Source,
+    functions: usize,
+    functions_seen: usize,
+    functions_with_secret_frames: usize,
+    secret_loads: usize,
+    secret_stores: usize,
+    gates: usize,
+    gates_seen: usize,
+    calls_bound_directly: usize,
+    protected_global_pages: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Allocation {
+    library: String,
+    vaddr: u64,
+    /// The function that holds the call if it is exported, or else the export before it.
+    near: Option<String>,
+    reason: Reason,
+    long_term: bool,
+    connection: bool,
+    always: bool,
+    protected_chains: usize,
+    unprotected_chains: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Removed {
+    file: String,
+    vaddr: u64,
+    kind: String,
+    class: String,
+    remedy: String,
+}
+
+impl Source {
+    fn new(path: &Path, sha256: String) -> Self {
+        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        Self {
+            path: path.to_string_lossy().into_owned(),
+            sha256,
+        }
+    }
+}
+
+impl Library {
+    fn new(analysis: &Analysis, index: usize, member: &Member) -> Self {
+        let Analysis {
+            target,
+            profile,
+            plan,
+        } = analysis;
+        let is_own = |place: &&Place| place.member() == index;
+        let functions = |places: &mut dyn Iterator<Item = &Place>| {
+            let entries = places
+                .filter(is_own)
+                .filter_map(|&at| target.function_of(at));
+            entries.collect::<BTreeSet<_>>().len()
+        };
+        let with = |tags: fn(&Access) -> Tags| {
+            let accesses = profile.accesses.iter();
+            accesses.filter_map(move |(at, access)| tags(access).any().then_some(at))
+        };
+        let own = &plan.members[index];
+        Self {
+            soname: member.soname.clone(),
+            source: Source::new(member.image.path(), member.sha256.clone()),
+            functions: member.cfg.functions().len(),
+            functions_seen: functions(&mut profile.blocks.keys()),
+            functions_with_secret_frames: functions(&mut with(|access| access.frame)),
+            secret_loads: with(|access| access.loaded).filter(is_own).count(),
+            secret_stores: with(|access| access.stored).filter(is_own).count(),
+            gates: own.gates.gates.len(),
+            gates_seen: own.gates.gates.iter().filter(|gate| gate.hot).count(),
+            calls_bound_directly: own.bindings.len(),
+            protected_global_pages: plan.globals.pages.iter().filter(is_own).count(),
+        }
+    }
+}
+
+impl Allocation {
+    fn new(member: &Member, site: &Site) -> Self {
+        let at = site.place.address();
+        let before = member.exports().filter(|symbol| symbol.value < at);
+        let near = before.max_by_key(|symbol| symbol.value).map(|symbol| {
+            let offset = at - symbol.value;
+            let relation = if offset <= symbol.size { "" } else { "after " };
+            format!("{relation}{}+{offset:#x}", symbol.name)
+        });
+        Self {
+            library: member.soname.clone(),
+            vaddr: at.0,
+            near,
+            reason: site.reason,
+            long_term: site.tags.long_term(),
+            connection: site.tags.connection(),
+            always: site.always,
+            protected_chains: site.protected_chains,
+            unprotected_chains: site.unprotected_chains,
+        }
+    }
+}
+
+impl Report {
+    pub fn of_plan(analysis: &Analysis) -> Self {
+        let Analysis { target, plan, .. } = analysis;
+        let members = target.members.iter().enumerate();
+        let sites = plan.heap.sites.iter();
+        Self {
+            schema: SCHEMA,
+            kind: "plan".to_owned(),
+            harden_version: env!("CARGO_PKG_VERSION").to_owned(),
+            input: Source::new(
+                target.input.path(),
+                harden_analysis::digest(target.input.bytes()),
+            ),
+            domain: target.model.name.clone(),
+            libraries: members
+                .map(|(i, member)| Library::new(analysis, i, member))
+                .collect(),
+            allocations: sites
+                .map(|site| Allocation::new(&target.members[site.place.member()], site))
+                .collect(),
+            stream_buffers: plan.heap.protect_streams,
+            removed_sequences: Vec::new(),
+            warnings: plan.warnings.clone(),
+        }
+    }
+
+    pub fn of_outputs(analysis: &Analysis, outputs: &[Output]) -> Self {
+        let input = analysis.target.input.path().file_name().unwrap_or_default();
+        let removed = outputs.iter().flat_map(|output| {
+            output.fixes.iter().map(|fix| Removed {
+                file: (output.name.clone()).unwrap_or_else(|| input.to_string_lossy().into_owned()),
+                vaddr: fix.vaddr.0,
+                kind: fix.kind.to_string(),
+                class: fix.class.to_string(),
+                remedy: fix.remedy.to_string(),
+            })
+        });
+        Self {
+            kind: "output".to_owned(),
+            removed_sequences: removed.collect(),
+            ..Self::of_plan(analysis)
+        }
+    }
+
+    /// Reads the manifest in an output's folder of libraries.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let path = folder.join(MANIFEST);
+        let read = || -> Result<Self> {
+            let bytes = std::fs::read(&path).map_err(|error| {
+                anyhow!("{error}; keep the folder of libraries beside the hardened file")
+            })?;
+            let damaged = |error| anyhow!("is damaged ({error}); harden the original again");
+            let fields: serde_json::Value = serde_json::from_slice(&bytes).map_err(damaged)?;
+            ensure!(
+                fields["schema"] == SCHEMA,
+                "has schema {}, and this version reads {SCHEMA}; upgrade harden",
+                fields["schema"]
+            );
+            serde_json::from_value(fields).map_err(damaged)
+        };
+        read().with_context(|| shown(&path))
+    }
+}

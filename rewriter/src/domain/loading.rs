@@ -1,0 +1,49 @@
+//! Makes ld.so load the bundled files.
+//!
+//! Each is needed by its path, ahead of the original need by name. A search path could be overridden
+//! by `LD_LIBRARY_PATH`; a path cannot. Once a file is loaded, ld.so gives it to everyone who asks
+//! for its SONAME, which includes other libraries and modules that are opened later.
+
+use anyhow::Result;
+use harden_analysis::Target;
+use harden_elf::{Editor, Image};
+use harden_runtime::SONAME;
+
+/// An editor for a file that will lie in another folder than its original.
+pub fn open(image: &Image) -> Result<Editor<'_>> {
+    let mut editor = Editor::new(image)?;
+    editor.keep_origin_paths(&harden_elf::origin(image))?;
+    Ok(editor)
+}
+
+/// The runtime goes first, so that its `free` and `sigaction` are found before the C library's.
+fn load_runtime(editor: &mut Editor, image: &Image, path: &str) -> Result<()> {
+    let is_movable = |name: &&String| !name.contains('$');
+    let first = image.needed().iter().find(is_movable);
+    Ok(editor.insert_needed(path, first.map(String::as_str))?)
+}
+
+pub fn load_runtime_beside(editor: &mut Editor, library: &Image) -> Result<()> {
+    load_runtime(editor, library, &format!("$ORIGIN/{SONAME}"))
+}
+
+pub fn load_bundle(editor: &mut Editor, target: &Target, folder: &str) -> Result<()> {
+    let input = &target.input;
+    load_runtime(editor, input, &format!("$ORIGIN/{folder}/{SONAME}"))?;
+    for member in &target.members {
+        let soname = &member.soname;
+        if input.soname() != Some(soname) {
+            let original = input.needed().contains(soname).then_some(soname.as_str());
+            editor.insert_needed(&format!("$ORIGIN/{folder}/{soname}"), original)?;
+        }
+    }
+    Ok(())
+}
+
+/// The folder, relative to a hardened file, from which it loads the runtime.
+pub fn libraries_folder(hardened: &Image) -> Option<&str> {
+    hardened.needed().iter().find_map(|name| {
+        let folder = name.strip_prefix("$ORIGIN/")?.strip_suffix(SONAME)?;
+        Some(folder.trim_end_matches('/'))
+    })
+}
