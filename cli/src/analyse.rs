@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use harden_analysis::trace::{self, Cache};
 use harden_analysis::{Model, Plan, Profile, Target, shown};
 use harden_elf::{Image, printable};
@@ -18,6 +18,13 @@ pub struct Analysis {
 }
 
 pub fn analyse(input: Image, model_files: &[PathBuf], progress: &Progress) -> Result<Analysis> {
+    ensure!(
+        !input.needed().is_empty() || input.soname().is_some(),
+        "{}: nothing to protect: it is statically linked; use a build that loads its crypto \
+         library dynamically, since this version has no --secret and --run for a program's own \
+         secrets",
+        shown(input.path())
+    );
     let models = model_files.iter().map(|path| Model::open(path));
     let models = models.chain(Model::built_in().into_iter().map(Ok));
     let target = Target::load(input, models.collect::<Result<_>>()?)?;
@@ -57,6 +64,7 @@ fn find_profile(target: &Target, progress: &Progress) -> Result<Profile> {
         progress.step(&format!("Tracing {name}: {done} of {total} workloads"));
     })?;
     if let Some(cache) = cache {
+        let _uninterrupted = interrupt::hold_off();
         cache.store(target, &profile).unwrap_or_else(uncached);
     }
     Ok(profile)

@@ -1,31 +1,79 @@
-//! Leaves no temporary folder and no half-replaced output after Ctrl-C or SIGTERM.
+//! Leaves no temporary folder and no half-replaced output after Ctrl-C, SIGTERM or a hang-up.
+//!
+//! The handler only notes the signal. A thread tidies up, and then lets the signal end the
+//! process, so that a shell stops the loop or the script that ran us.
 
-use std::fs;
-use std::io;
+use std::ffi::c_int;
+use std::io::{self, Read};
+use std::os::fd::IntoRawFd;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::{fs, thread};
 
 use tempfile::TempDir;
 
-/// What a shell reports for a command that Ctrl-C ended.
-const EXIT_INTERRUPTED: i32 = 130;
+/// A tracer that is still running can add a file while its folder is being removed.
+const REMOVAL_ATTEMPTS: usize = 100;
 
 static TEMPORARY: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+static RECEIVED: AtomicI32 = AtomicI32::new(0);
+/// The pipe that wakes the thread.
+static WAKE: AtomicI32 = AtomicI32::new(-1);
+
+extern "C" fn note(signal: c_int) {
+    if RECEIVED.swap(signal, SeqCst) == 0 {
+        // SAFETY: `write` may be called in a handler, and the pipe is never closed.
+        unsafe { libc::write(WAKE.load(SeqCst), [0u8].as_ptr().cast(), 1) };
+    }
+}
+
+fn catch_signals() -> io::Result<()> {
+    let (mut reader, writer) = io::pipe()?;
+    WAKE.store(writer.into_raw_fd(), SeqCst);
+    thread::Builder::new().spawn(move || {
+        reader.read_exact(&mut [0]).ok();
+        yield_if_interrupted();
+    })?;
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        // SAFETY: `note` does only what a handler may.
+        unsafe {
+            // What `nohup` or a shell has set to be ignored stays so.
+            if libc::signal(signal, note as *const () as libc::sighandler_t) == libc::SIG_IGN {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// After a signal, tidies up and ends the process. Call it before reporting an error: Ctrl-C also
+/// reaches the tracers, and their failure is no news.
+pub fn yield_if_interrupted() {
+    let signal = RECEIVED.load(SeqCst);
+    if signal == 0 {
+        return;
+    }
+    let folders = hold_off();
+    for folder in folders.iter() {
+        for _ in (0..REMOVAL_ATTEMPTS).take_while(|_| folder.exists()) {
+            fs::remove_dir_all(folder).ok();
+        }
+    }
+    // SAFETY: neither call touches memory.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+    // The first process of a container is immune to its own signals.
+    std::process::exit(128 + signal);
+}
 
 /// An interruption waits until the result is dropped.
 pub fn hold_off() -> MutexGuard<'static, Vec<PathBuf>> {
     static HANDLER: Once = Once::new();
-    HANDLER.call_once(|| {
-        // Without a handler the signal still ends the process, only less tidily.
-        ctrlc::set_handler(|| {
-            let folders = hold_off();
-            for folder in folders.iter() {
-                fs::remove_dir_all(folder).ok();
-            }
-            std::process::exit(EXIT_INTERRUPTED);
-        })
-        .ok();
-    });
+    // Without a handler the signal still ends the process, only less tidily.
+    HANDLER.call_once(|| drop(catch_signals()));
     TEMPORARY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -67,8 +67,8 @@ fn main() -> ExitCode {
         )),
     };
     result.unwrap_or_else(|error| {
-        progress.finish();
-        eprintln!("harden: {error:#}");
+        interrupt::yield_if_interrupted();
+        progress.fail(&format!("{error:#}"));
         ExitCode::from(2)
     })
 }

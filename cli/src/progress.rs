@@ -1,6 +1,6 @@
 //! Progress and warnings, on standard error: a spinner on a terminal, and plain lines elsewhere.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -8,6 +8,11 @@ use indicatif::{ProgressBar, ProgressStyle};
 pub struct Progress {
     quiet: bool,
     spinner: ProgressBar,
+}
+
+/// Unlike `eprintln!`, this does not end the job when nobody reads standard error.
+fn say(line: &str) {
+    writeln!(io::stderr(), "{line}").ok();
 }
 
 impl Progress {
@@ -26,13 +31,18 @@ impl Progress {
             self.spinner.set_message(text.to_owned());
             self.spinner.enable_steady_tick(Duration::from_millis(120));
         } else if !self.quiet {
-            eprintln!("{text}");
+            say(text);
         }
     }
 
     pub fn warn(&self, text: &str) {
         self.spinner
-            .suspend(|| eprintln!("harden: warning: {text}"));
+            .suspend(|| say(&format!("harden: warning: {text}")));
+    }
+
+    pub fn fail(&self, text: &str) {
+        self.finish();
+        say(&format!("harden: {text}"));
     }
 
     pub fn finish(&self) {

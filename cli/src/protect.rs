@@ -80,7 +80,7 @@ fn check_sequences(file: &Output, args: &Args) -> Result<()> {
     let findings = harden_gadget_check::scan_elf(&file.bytes).with_context(|| shown(&name))?;
     if let Some(finding) = findings.iter().find(|finding| !finding.safe) {
         bail!(
-            "{}: an unsafe {:?} sequence would remain at {:#x}, so nothing was written; \
+            "{}: an unsafe {} sequence would remain at {:#x}, so nothing was written; \
              please report this",
             shown(&name),
             finding.kind,

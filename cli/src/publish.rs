@@ -123,7 +123,7 @@ impl Destination {
         };
         let is_ours = |path: &Path| {
             let has_note = |image: Image| image.version_note(harden_runtime::NOTE_PREFIX).is_some();
-            path.ends_with(MANIFEST) || Image::open(path).is_ok_and(has_note)
+            path.ends_with(MANIFEST) && path.is_file() || Image::open(path).is_ok_and(has_note)
         };
         let is_replaceable = existing.is_dir()
             && fs::read_dir(&folder)
@@ -151,6 +151,8 @@ impl Destination {
         let staging = self.staging_folder()?;
         let (main, libraries) = (staging.path().join("main"), staging.path().join("libs"));
         let steps = || -> io::Result<()> {
+            // From the start: tidying up midway could take files out of the folder that is placed.
+            let _uninterrupted = interrupt::hold_off();
             fs::create_dir(&libraries)?;
             fs::set_permissions(&libraries, Permissions::from_mode(0o755))?;
             write_file(
@@ -164,7 +166,6 @@ impl Destination {
                     None => write_file(&main, &output.bytes, self.mode)?,
                 }
             }
-            let _uninterrupted = interrupt::hold_off();
             exchange(&libraries, &self.folder())?;
             fs::rename(&main, &self.output)
                 .or_else(|error| exchange(&libraries, &self.folder()).and(Err(error)))
