@@ -6,6 +6,8 @@
 mod mapping;
 mod sequence;
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 
 pub use sequence::Kind;
@@ -18,7 +20,8 @@ pub struct Finding {
     /// The link-time address of its first byte.
     pub vaddr: u64,
     pub kind: Kind,
-    /// Whether it has the shape of a gate, which traps unless it wrote the expected value.
+    /// Whether it is a gate, which traps unless it wrote the expected value, or an XRSTOR that
+    /// traps if it loaded PKRU.
     pub safe: bool,
 }
 
@@ -47,10 +50,23 @@ pub fn scan_elf(bytes: &[u8]) -> Result<Vec<Finding>, Error> {
                     offset: mapping.offset + start as u64,
                     vaddr: mapping.vaddr + start as u64,
                     kind,
-                    safe: sequence::is_gate(code),
+                    safe: sequence::is_safe(kind, code),
                 });
             }
         }
     }
+    distrust_aliased_gates(&mut findings);
     Ok(findings)
+}
+
+/// A gate finds its expected value by distance. Where segments share a file page, a gate can be
+/// mapped at a second address, and there it would compare PKRU with some other memory.
+fn distrust_aliased_gates(findings: &mut [Finding]) {
+    let mut mapped = HashMap::<u64, usize>::new();
+    for finding in findings.iter() {
+        *mapped.entry(finding.offset).or_default() += 1;
+    }
+    for finding in findings.iter_mut().filter(|f| f.kind == Kind::Wrpkru) {
+        finding.safe &= mapped[&finding.offset] == 1;
+    }
 }

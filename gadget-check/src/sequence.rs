@@ -1,4 +1,4 @@
-//! The byte patterns of the two instructions, and of the one safe use.
+//! The byte patterns of the two instructions, and of the safe use of each.
 
 use std::fmt;
 
@@ -42,7 +42,22 @@ const GATE: [(&[u8], usize); 5] = [
     (&[0x0f, 0x0b], 0),       // ud2
 ];
 
-pub(crate) fn is_gate(mut code: impl Iterator<Item = u8>) -> bool {
+/// XRSTOR loads PKRU only if bit 9 of eax is set, and this traps right afterwards if it was.
+const GUARDED_XRSTOR: [u8; 12] = [
+    0x0f, 0xae, 0x29, // xrstor [rcx]
+    0xa9, 0x00, 0x02, 0x00, 0x00, // test eax, 0x200
+    0x74, 0x02, // jz past the trap
+    0x0f, 0x0b, // ud2
+];
+
+pub(crate) fn is_safe(kind: Kind, code: impl Iterator<Item = u8>) -> bool {
+    match kind {
+        Kind::Wrpkru => is_gate(code),
+        Kind::Xrstor => code.take(GUARDED_XRSTOR.len()).eq(GUARDED_XRSTOR),
+    }
+}
+
+fn is_gate(mut code: impl Iterator<Item = u8>) -> bool {
     GATE.iter().all(|&(fixed, displacement)| {
         fixed.iter().all(|&byte| code.next() == Some(byte))
             && code.by_ref().take(displacement).count() == displacement

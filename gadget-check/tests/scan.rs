@@ -89,6 +89,28 @@ fn only_the_exact_gate_is_safe() {
 }
 
 #[test]
+fn only_the_exact_guarded_xrstor_is_safe() {
+    let guarded = *b"\x0f\xae\x29\xa9\x00\x02\x00\x00\x74\x02\x0f\x0b";
+    assert!(scan_code(&guarded)[0].safe);
+    for index in 2..guarded.len() {
+        let mut changed = guarded;
+        changed[index] ^= 1;
+        assert!(!scan_code(&changed)[0].safe, "byte {index}");
+    }
+}
+
+#[test]
+fn a_gate_that_a_shared_page_maps_twice_is_unsafe() {
+    let with = |flags| {
+        let segments = [(RX, 0x1000, 0x8000, 0x100), (flags, 0x1100, 0xa100, 0x100)];
+        let findings = scan_elf(&elf(&segments, &[(0x1000, GATE)])).unwrap();
+        findings.iter().map(|f| f.safe).collect::<Vec<_>>()
+    };
+    assert_eq!(with(R), [true]);
+    assert_eq!(with(RX), [false, false]);
+}
+
+#[test]
 fn a_sequence_inside_a_gates_displacement_is_unsafe() {
     let mut gate = GATE.to_vec();
     gate[5..8].copy_from_slice(WRPKRU);

@@ -25,7 +25,7 @@ pub struct Output {
 
 fn finish(editor: Editor, original: &Image, name: Option<&str>) -> Result<Output> {
     let edited = Image::parse(original.path(), editor.finish()?)?;
-    let clean = remove_gadgets(&edited, &[])?;
+    let clean = remove_gadgets(&edited)?;
     Ok(Output {
         name: name.map(str::to_owned),
         bytes: clean.bytes,

@@ -33,8 +33,6 @@ pub struct Degadgeted {
     pub bytes: Vec<u8>,
     /// Sorted by address.
     pub fixes: Vec<Fix>,
-    /// Return addresses that changed, as (old, new). Every present remedy leaves calls in place.
-    pub moved_returns: Vec<(Vaddr, Vaddr)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -52,23 +50,23 @@ pub enum Error {
     Cfg(#[from] harden_cfg::Error),
 }
 
-/// Removes every sequence but those whose `0F` byte is at an address in `keep`.
+/// Removes every sequence but the XRSTORs that are already guarded. A file that has no other comes
+/// back unchanged.
 ///
-/// A file that has none comes back unchanged.
-pub fn remove_gadgets(image: &Image, keep: &[Vaddr]) -> Result<Degadgeted, Error> {
+/// Return addresses never change. The runtime's allocation rules depend on that: they name call
+/// chains by the return addresses in the original file.
+pub fn remove_gadgets(image: &Image) -> Result<Degadgeted, Error> {
     let (mut rewritten, mut fixes, mut rounds) = (None, Vec::new(), 0);
     loop {
         let current = rewritten.as_ref().unwrap_or(image);
-        let (spared, found): (Vec<_>, Vec<_>) =
-            sequence::find(current).into_iter().partition(|sequence| {
-                keep.contains(&sequence.at) || guard::follows(current, sequence.at)
-            });
+        let (spared, found): (Vec<_>, Vec<_>) = sequence::find(current)
+            .into_iter()
+            .partition(|sequence| guard::follows(current, sequence.at));
         let Some(first) = found.first() else {
             fixes.sort_by_key(|fix: &Fix| fix.vaddr);
             return Ok(Degadgeted {
                 bytes: current.bytes().to_vec(),
                 fixes,
-                moved_returns: Vec::new(),
             });
         };
         rounds += 1;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use harden_elf::Image;
-use harden_rewriter::gadgets::{Remedy, remove_gadgets};
+use harden_rewriter::gadgets::Remedy;
 
 use crate::support::{Workshop, fixtures, refusal, sequences, succeed, symbol};
 
@@ -38,23 +38,6 @@ fn real_instructions_can_no_longer_change_pkru() {
     let mut jump = Command::new(&output);
     jump.current_dir(workshop.path("")).arg(offset.to_string());
     assert_eq!(jump.status().unwrap().signal(), Some(SIGILL));
-}
-
-#[test]
-fn a_gate_is_kept() {
-    let workshop = Workshop::new();
-    let image = Image::open(&workshop.build("program", KEYS)).unwrap();
-    let gate = symbol(&image, "gate");
-    let result = remove_gadgets(&image, &[gate]).unwrap();
-    assert_eq!(
-        result
-            .fixes
-            .iter()
-            .map(|fix| fix.remedy)
-            .collect::<Vec<_>>(),
-        [Remedy::Guarded]
-    );
-    assert!(sequences(&Image::parse(image.path(), result.bytes).unwrap()).contains(&gate));
 }
 
 #[test]
@@ -92,9 +75,6 @@ fn short_instructions_that_a_computed_jump_may_enter_are_refused() {
 
 #[test]
 fn go_keeps_its_stack_traces_and_panics() {
-    if Command::new("go").arg("version").output().is_err() {
-        return eprintln!("not run: Go is not installed");
-    }
     let workshop = Workshop::new();
     let program = workshop.path("program");
     let mut go = Command::new("go");

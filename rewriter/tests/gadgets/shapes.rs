@@ -55,7 +55,7 @@ fn section_headers_are_not_needed() {
 fn a_clean_file_comes_back_unchanged() {
     let workshop = Workshop::new();
     let image = Image::open(&workshop.build("program", "tables.c")).unwrap();
-    let result = remove_gadgets(&image, &[]).unwrap();
+    let result = remove_gadgets(&image).unwrap();
     assert!(result.fixes.is_empty() && result.bytes == image.bytes());
 }
 
@@ -78,7 +78,7 @@ fn damaged_files_never_panic() {
                 }
             }
             if let Ok(image) = Image::parse(Path::new("damaged"), bytes) {
-                drop(remove_gadgets(&image, &[]));
+                drop(remove_gadgets(&image));
             }
         }
     }

@@ -30,8 +30,7 @@ impl Workshop {
 
     /// Also checks that no unsafe sequence is left, and that a second pass changes nothing.
     pub fn rewrite(&self, input: &Path, name: &str) -> (PathBuf, Vec<Fix>) {
-        let result =
-            remove_gadgets(&Image::open(input).unwrap(), &[]).unwrap_or_else(|e| panic!("{e}"));
+        let result = remove_gadgets(&Image::open(input).unwrap()).unwrap_or_else(|e| panic!("{e}"));
         let output = self.install(name, &result.bytes);
         let image = Image::open(&output).unwrap();
         let guarded = result
@@ -40,7 +39,9 @@ impl Workshop {
             .filter(|fix| fix.remedy == Remedy::Guarded)
             .count();
         assert_eq!(sequences(&image).len(), guarded, "{}", input.display());
-        let again = remove_gadgets(&image, &[]).unwrap();
+        let findings = harden_gadget_check::scan_elf(&result.bytes).unwrap();
+        assert!(findings.iter().all(|finding| finding.safe));
+        let again = remove_gadgets(&image).unwrap();
         assert!(again.fixes.is_empty() && again.bytes == result.bytes);
         (output, result.fixes)
     }
@@ -92,7 +93,7 @@ pub fn succeed(command: &mut Command) -> String {
 }
 
 pub fn refusal(program: &Path) -> String {
-    let error = remove_gadgets(&Image::open(program).unwrap(), &[])
+    let error = remove_gadgets(&Image::open(program).unwrap())
         .map(|done| done.fixes)
         .unwrap_err();
     let message = error.to_string();
