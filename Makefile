@@ -1,0 +1,50 @@
+# Each target first installs what it lacks; see build-support/setup.sh.
+
+SETUP := bash build-support/setup.sh
+PYTHON := .venv/bin/python
+export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/sbin:/sbin
+
+SOURCES = git ls-files --cached --others --exclude-standard
+DYNAMORIO = $(or $(HARDEN_DYNAMORIO),target/release/dynamorio)
+
+.PHONY: build test lint demo bench wheel notices
+# Two targets would compete for apt's lock.
+.NOTPARALLEL:
+
+build:
+	@$(SETUP) build
+	cargo build --release --locked -p harden
+
+test: build
+	@$(SETUP) demo bench test python
+	cargo test --release --locked --workspace
+	$(PYTHON) -m pytest
+
+# The build comes first because it generates DynamoRIO's headers.
+lint: build
+	@$(SETUP) lint python
+	cargo fmt --all --check
+	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+	$(SOURCES) '*.c' '*.h' '*.cc' | xargs clang-format --dry-run --Werror
+	$(SOURCES) '*.c' '*.cc' | xargs -n 1 -P "$$(nproc)" \
+		clang-tidy --quiet --extra-arg=-Wno-unknown-attributes \
+		--extra-arg=-isystem$(abspath $(DYNAMORIO))/include
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+demo: build
+	@$(SETUP) demo
+	python3 -m bench.demo
+
+bench: build
+	@$(SETUP) demo bench
+	python3 -m bench
+
+wheel:
+	@$(SETUP) build python
+	.venv/bin/maturin build --release --out dist
+
+notices:
+	@$(SETUP) build
+	python3 build-support/notices.py THIRD-PARTY-NOTICES.txt
