@@ -152,8 +152,22 @@ void object_allocated(struct thread *thread, uintptr_t start, size_t size, uintp
                                       .previous = previous,
                                       .site = objects.contexts[context].site};
     shadow_set_owner(start, size, id);
+    thread->newest_object = id;
     if (kept)
         judge_by_contents(&objects.all[id]);
+}
+
+// A buffer that grows by allocating, copying and freeing is one object, as with `realloc`. Which of
+// its sizes is the last depends on the data, so none of them may pass for a temporary.
+static struct object *successor_of(const struct object *old, const struct thread *thread) {
+    struct object *newest = &objects.all[thread->newest_object];
+    if (newest->site != old->site || newest->size <= old->size || newest->previous)
+        return NULL;
+    uint32_t calls_to_site = 1;
+    const struct chain *chain = &objects.chains[objects.contexts[newest->context].chain];
+    for (; chain->call->id != newest->site; chain = &objects.chains[chain->parent])
+        calls_to_site++;
+    return calls_outlived(newest, thread) <= calls_to_site ? newest : NULL;
 }
 
 void object_freed(struct thread *thread, uintptr_t start) {
@@ -162,7 +176,11 @@ void object_freed(struct thread *thread, uintptr_t start) {
         return;
     shadow_fill(start, objects.all[id].size, 0);
     shadow_set_owner(start, objects.all[id].size, 0);
-    retire(id, thread);
+    struct object *successor = successor_of(&objects.all[id], thread);
+    if (successor)
+        successor->previous = id;
+    else
+        retire(id, thread);
 }
 
 static uint64_t *global_at(struct map *map, unsigned image, uintptr_t address) {

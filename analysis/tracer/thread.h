@@ -64,6 +64,7 @@ struct thread {
     struct frame *frames;
     unsigned depth;
     unsigned in_allocator;
+    uint32_t newest_object;
     unsigned pending_count;
     struct pending pending[MOST_PENDING];
     uint64_t system_call[6];
