@@ -9,7 +9,8 @@
 //! - Elsewhere an object is protected under the function that both allocates and frees it, since
 //!   no caller of that function can get at it.
 //! - If the site also serves objects that the program reads or a peer fills, the chain goes on
-//!   until it leaves the functions that those came through, which serve any kind of data.
+//!   until none of those shares it, and until it leaves the functions of the site's own library that
+//!   those came through. A decoder takes the same path for any kind of data; its caller does not.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -83,8 +84,12 @@ fn rules_for(
         } else {
             objects.owner_depth.max(1)
         };
-        let length = (shortest..=calls.len())
-            .find(|&length| !general.contains(&function_of(calls[length - 1].call())));
+        let length = (shortest..=calls.len()).find(|&length| {
+            let last = calls[length - 1];
+            let is_general =
+                last.member() == calls[0].member() && general.contains(&function_of(last.call()));
+            !is_general && !shared.iter().any(|c| c.0.calls.starts_with(&calls[..length]))
+        });
         let known = calls[..length.unwrap_or(calls.len())]
             .iter()
             .copied()
@@ -199,13 +204,13 @@ mod tests {
     use super::*;
     use crate::profile::Contents;
 
-    /// Function `n` holds the calls from `10 * n + 1` to `10 * n + 9`.
+    /// Function `n` holds the calls from `10 * n + 1` to `10 * n + 9`. Another library starts at 100.
     fn rules(contexts: &[(&[u64], usize, bool)]) -> (Vec<Vec<Option<u64>>>, usize) {
         let traced: Vec<(Context, Objects)> = contexts
             .iter()
             .map(|&(calls, owner_depth, handed_out)| {
                 let context = Context {
-                    calls: calls.iter().map(|&at| Place::new(0, Vaddr(at))).collect(),
+                    calls: calls.iter().map(|&at| Place::new(at as usize / 100, Vaddr(at))).collect(),
                     in_system: false,
                 };
                 let objects = Objects {
@@ -243,6 +248,14 @@ mod tests {
     fn a_chain_does_not_end_in_a_function_that_serves_the_program() {
         let found = rules(&[(&[11, 21, 31, 41], 1, false), (&[11, 22], 3, true)]);
         assert_eq!(found, (vec![vec![Some(11), Some(21), Some(31)]], 1));
+    }
+
+    #[test]
+    fn a_chain_may_end_in_another_library_once_it_is_set_apart() {
+        let found = rules(&[(&[11, 21, 101, 111], 3, false), (&[11, 22, 101], 4, true)]);
+        assert_eq!(found.0, vec![vec![Some(11), Some(21), Some(101)]]);
+        let found = rules(&[(&[11, 21, 101, 111], 3, false), (&[11, 21, 101], 4, true)]);
+        assert_eq!(found.0[0].len(), 4);
     }
 
     #[test]
