@@ -50,6 +50,7 @@ int give_passphrase(char *buffer, int size, int writing, void *unused);
 void look(const void *bytes, size_t size);
 void look_at_text(const char *text);
 void look_at_string(const ASN1_STRING *string);
+void look_at_algorithm(const X509_ALGOR *algorithm);
 void look_at_memory_bio(BIO *bio);
 void look_at_certificate(X509 *certificate);
 void look_and_free(void *bytes, size_t size);

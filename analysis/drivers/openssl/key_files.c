@@ -73,7 +73,7 @@ static void look_at_key_info(PKCS8_PRIV_KEY_INFO *info) {
     const X509_ALGOR *algorithm;
     MUST(PKCS8_pkey_get0(NULL, &bytes, &size, &algorithm, info));
     look(bytes, size);
-    look(algorithm, sizeof *algorithm);
+    look_at_algorithm(algorithm);
     EVP_PKEY_free(MADE(EVP_PKCS82PKEY(info)));
     PKCS8_PRIV_KEY_INFO_free(info);
 }
@@ -97,7 +97,9 @@ static void read_raw_forms(const char *name) {
     look_at_key_info(MADE(d2i_PKCS8_PRIV_KEY_INFO_bio(open_key(name, "der"), NULL)));
     X509_SIG *sealed = MADE(PEM_read_bio_PKCS8(open_key(name, "sealed.pem"), NULL, NULL, NULL));
     const ASN1_OCTET_STRING *ciphertext;
-    X509_SIG_get0(sealed, NULL, &ciphertext);
+    const X509_ALGOR *scheme;
+    X509_SIG_get0(sealed, &scheme, &ciphertext);
+    look_at_algorithm(scheme);
     look_at_string(ciphertext);
     look_at_key_info(MADE(PKCS8_decrypt(sealed, passphrase, -1)));
     X509_SIG_free(sealed);
@@ -110,11 +112,8 @@ static void read_bundle(const char *name) {
     PKCS12 *bundle = MADE(d2i_PKCS12_bio(file, NULL));
     EVP_PKEY *key;
     X509 *certificate;
-    int size;
     MUST(PKCS12_parse(bundle, passphrase, &key, &certificate, NULL));
     look_at_certificate(certificate);
-    const unsigned char *alias = X509_alias_get0(certificate, &size);
-    look(alias, size);
     PKCS12_free(bundle);
     bundle = MADE(PKCS12_create(passphrase, "name", key, certificate, NULL, 0, 0, 2, 2, 0));
     const ASN1_OCTET_STRING *mac;
@@ -127,7 +126,7 @@ static void read_bundle(const char *name) {
     read_through_store(public_path(name, "p12"));
 }
 
-static void write_to(BIO *out, const struct key_type *type, EVP_PKEY *key, bool every_way) {
+static void write_to(BIO *out, const struct key_type *type, EVP_PKEY *key, bool sealed_too) {
     MUST(PEM_write_bio_PrivateKey(out, key, NULL, NULL, 0, NULL, NULL));
     MUST(PEM_write_bio_PUBKEY(out, key));
     MUST(i2d_PrivateKey_bio(out, key));
@@ -135,17 +134,17 @@ static void write_to(BIO *out, const struct key_type *type, EVP_PKEY *key, bool 
     if (type->traditional)
         MUST(PEM_write_bio_PrivateKey_traditional(out, key, EVP_aes_128_cbc(), NULL, 0,
                                                   give_passphrase, NULL));
-    if (every_way)
+    if (sealed_too)
         MUST(PEM_write_bio_PKCS8PrivateKey(out, key, EVP_aes_256_cbc(), NULL, 0, give_passphrase,
                                            NULL));
 }
 
 static void write_key(const struct key_type *type, EVP_PKEY *key, bool every_way) {
     BIO *out = MADE(BIO_new(BIO_s_null()));
-    write_to(out, type, key, every_way);
+    write_to(out, type, key, every_way || !strcmp(type->algorithm, "DSA"));
     BIO_free(out);
     out = MADE(BIO_new(every_way ? BIO_s_mem() : BIO_s_secmem()));
-    write_to(out, type, key, false);
+    write_to(out, type, key, every_way);
     look_at_memory_bio(out);
     BIO_free(out);
 

@@ -56,6 +56,26 @@ static void encrypt_and_decrypt(EVP_PKEY *key, int padding) {
     EVP_PKEY_CTX_free(context);
 }
 
+static void wrap_and_unwrap(EVP_PKEY *key) {
+    unsigned char sealed[LARGEST_RESULT];
+    unsigned char shared[LARGEST_RESULT];
+    unsigned char iv[EVP_MAX_IV_LENGTH];
+    unsigned char *recipients[] = {sealed};
+    int size;
+    EVP_CIPHER_CTX *envelope = MADE(EVP_CIPHER_CTX_new());
+    MUST(EVP_SealInit(envelope, EVP_aes_256_cbc(), recipients, &size, iv, &key, 1));
+    MUST(EVP_OpenInit(envelope, EVP_aes_256_cbc(), sealed, size, iv, key));
+    EVP_CIPHER_CTX_free(envelope);
+
+    size_t sealed_size = sizeof sealed;
+    size_t shared_size = sizeof shared;
+    EVP_PKEY_CTX *context = MADE(EVP_PKEY_CTX_new(key, NULL));
+    MUST(EVP_PKEY_encapsulate_init(context, NULL));
+    MUST(EVP_PKEY_CTX_set_kem_op(context, "RSASVE"));
+    MUST(EVP_PKEY_encapsulate(context, sealed, &sealed_size, shared, &shared_size));
+    EVP_PKEY_CTX_free(context);
+}
+
 static void look_at_parameters(OSSL_PARAM *parameters) {
     for (OSSL_PARAM *parameter = parameters; parameter->key; parameter++)
         look(parameter->data, parameter->data_size);
@@ -130,6 +150,7 @@ static void use_key(const struct key_type *type, EVP_PKEY *key, EVP_PKEY *fresh)
     if (!strcmp(type->algorithm, "RSA")) {
         encrypt_and_decrypt(key, RSA_PKCS1_PADDING);
         encrypt_and_decrypt(key, RSA_PKCS1_OAEP_PADDING);
+        wrap_and_unwrap(key);
         EVP_PKEY_CTX *context = MADE(EVP_PKEY_CTX_new(fresh, NULL));
         MUST(EVP_PKEY_pairwise_check(context));
         EVP_PKEY_CTX_free(context);

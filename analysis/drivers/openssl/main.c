@@ -88,7 +88,7 @@ void look_at_memory_bio(BIO *bio) {
     look(buffer->data, buffer->length);
 }
 
-static void look_at_algorithm(const X509_ALGOR *algorithm) {
+void look_at_algorithm(const X509_ALGOR *algorithm) {
     look(OBJ_get0_data(algorithm->algorithm), OBJ_length(algorithm->algorithm));
     if (algorithm->parameter && algorithm->parameter->type == V_ASN1_SEQUENCE)
         look_at_string(algorithm->parameter->value.sequence);
@@ -100,6 +100,13 @@ void look_at_certificate(X509 *certificate) {
     X509_get0_signature(&signature, &algorithm, certificate);
     look_at_string(signature);
     look_at_algorithm(algorithm);
+    look_at_algorithm(X509_get0_tbs_sigalg(certificate));
+    X509_ALGOR *key_algorithm;
+    MUST(X509_PUBKEY_get0_param(NULL, NULL, NULL, &key_algorithm,
+                                X509_get_X509_PUBKEY(certificate)));
+    look_at_algorithm(key_algorithm);
+    look(X509_alias_get0(certificate, NULL), 1);
+    look(X509_keyid_get0(certificate, NULL), 1);
     look_at_string(X509_get0_serialNumber(certificate));
     look_at_string(X509_get0_notAfter(certificate));
     look_at_string(X509_get0_pubkey_bitstr(certificate));

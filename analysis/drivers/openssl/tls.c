@@ -184,11 +184,24 @@ static void send_data(SSL *from, SSL *to, int size) {
     }
 }
 
+static void look_at_session(SSL_SESSION *session) {
+    const unsigned char *bytes;
+    size_t size;
+    look_at_text(SSL_SESSION_get0_hostname(session));
+    SSL_SESSION_get0_ticket(session, &bytes, &size);
+    look(bytes, size);
+    SSL_SESSION_get0_alpn_selected(session, &bytes, &size);
+    look(bytes, size);
+    if (SSL_SESSION_get0_peer(session))
+        look_at_certificate(SSL_SESSION_get0_peer(session));
+}
+
 static void send_early_data(SSL *client, SSL *server) {
     unsigned char received[SMALL];
     size_t count;
     MUST(SSL_write_early_data(client, payload, SMALL, &count));
     MUST(SSL_read_early_data(server, received, SMALL, &count) == SSL_READ_EARLY_DATA_SUCCESS);
+    look_at_session(SSL_get_session(server));
     must_be_waiting(client, SSL_do_handshake(client));
     MUST(SSL_read_early_data(server, received, SMALL, &count) == SSL_READ_EARLY_DATA_FINISH);
 }
@@ -207,18 +220,6 @@ static void change_keys(SSL *client, SSL *server) {
     }
     send_data(client, server, SMALL);
     send_data(server, client, SMALL);
-}
-
-static void look_at_session(SSL_SESSION *session) {
-    const unsigned char *bytes;
-    size_t size;
-    look_at_text(SSL_SESSION_get0_hostname(session));
-    SSL_SESSION_get0_ticket(session, &bytes, &size);
-    look(bytes, size);
-    SSL_SESSION_get0_alpn_selected(session, &bytes, &size);
-    look(bytes, size);
-    if (SSL_SESSION_get0_peer(session))
-        look_at_certificate(SSL_SESSION_get0_peer(session));
 }
 
 static void look_at_connection(SSL *ssl) {
