@@ -35,6 +35,8 @@ fn catch_signals() -> io::Result<()> {
         reader.read_exact(&mut [0]).ok();
         yield_if_interrupted();
     })?;
+    // SAFETY: this installs no handler. A write past the file size limit now fails like any other.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         // SAFETY: `note` does only what a handler may.
         unsafe {

@@ -1,5 +1,6 @@
 //! Progress and warnings, on standard error: a spinner on a terminal, and plain lines elsewhere.
 
+use std::env;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
@@ -17,7 +18,8 @@ fn say(line: &str) {
 
 impl Progress {
     pub fn new(quiet: bool) -> Self {
-        let spinner = if quiet || !io::stderr().is_terminal() {
+        let can_redraw = io::stderr().is_terminal() && env::var("TERM").is_ok_and(|t| t != "dumb");
+        let spinner = if quiet || !can_redraw {
             ProgressBar::hidden()
         } else {
             let style = ProgressStyle::with_template("{spinner} {wide_msg} {elapsed}");

@@ -4,17 +4,21 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use harden_analysis::{Target, shown};
 use harden_elf::Image;
 use harden_rewriter::domain::Output;
-use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::fs::{CWD, FlockOperation, RenameFlags, flock, renameat_with};
+use rustix::io::Errno;
 
 use crate::interrupt;
 use crate::report::{MANIFEST, Report};
 
 const SET_ID_BITS: u32 = 0o6000;
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Destination {
     output: PathBuf,
@@ -88,6 +92,7 @@ impl Destination {
         };
         destination.spare(input)?;
         destination.staging_folder()?;
+        let _turn = destination.wait_for_other_runs();
         destination.check_folder()?;
         Ok(destination)
     }
@@ -137,6 +142,19 @@ impl Destination {
         Ok(())
     }
 
+    /// Two runs for one output must not mix their files. The lock is the folder's, so that it leaves
+    /// no file; since anything may hold or refuse it, the wait is bounded.
+    fn wait_for_other_runs(&self) -> Option<File> {
+        let parent = File::open(&self.parent).ok()?;
+        let deadline = Instant::now() + LONGEST_WAIT;
+        while flock(&parent, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
+            && Instant::now() < deadline
+        {
+            thread::sleep(Duration::from_millis(10));
+        }
+        Some(parent)
+    }
+
     fn staging_folder(&self) -> Result<tempfile::TempDir> {
         interrupt::temporary_folder(&self.parent).map_err(|error| {
             anyhow!(
@@ -148,6 +166,9 @@ impl Destination {
     }
 
     pub fn publish(&self, outputs: &[Output], report: &Report) -> Result<()> {
+        let _turn = self.wait_for_other_runs();
+        // Someone may have put a file there during the trace.
+        self.check_folder()?;
         let staging = self.staging_folder()?;
         let (main, libraries) = (staging.path().join("main"), staging.path().join("libs"));
         let steps = || -> io::Result<()> {
