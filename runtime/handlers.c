@@ -1,4 +1,8 @@
 // Keeps the program's signal handlers in a table, and installs `signal_entry` in their place.
+//
+// The kernel is told to block all signals, and the program's own mask is applied just before its
+// handler runs. Otherwise a second signal could arrive while the first one's frame still lay on
+// an alternate stack, or while the key was closed over the protected stack.
 #include "signals.h"
 
 #include <sys/syscall.h>
@@ -6,8 +10,20 @@
 
 static struct handler {
     handler_function *function;
-    bool wants_info;
+    unsigned long mask;
+    unsigned long flags;
 } handlers[NSIG];
+
+#define ALL_SIGNALS (~0UL)
+
+static unsigned long bit_of(int number) {
+    return 1UL << (number - 1);
+}
+
+// `sigfillset` leaves out the C library's own signals, so no program asks for this mask.
+static bool is_our_mask(unsigned long mask) {
+    return (mask | bit_of(SIGKILL) | bit_of(SIGSTOP)) == ALL_SIGNALS;
+}
 
 struct kernel_action {
     handler_function *function;
@@ -21,7 +37,15 @@ handler_function *handler_for(int number) {
 }
 
 bool handler_gets_info(int number) {
-    return handlers[number].wants_info || number == SIGSEGV;
+    return handlers[number].flags & SA_SIGINFO || number == SIGSEGV;
+}
+
+unsigned long handler_mask(int number) {
+    return handlers[number].mask | (handlers[number].flags & SA_NODEFER ? 0 : bit_of(number));
+}
+
+static bool is_entry(const void *handler) {
+    return handler == signal_entry || handler == default_signal_entry;
 }
 
 static bool is_function(const void *handler) {
@@ -30,12 +54,13 @@ static bool is_function(const void *handler) {
 
 // Records a handler, and returns what to give the kernel. The default action is not recorded: the
 // child of a vfork sets it while it still shares this table.
-static void *stand_in(int number, void *handler, bool wants_info) {
-    if (handler == signal_entry || handler == default_signal_entry)
+static void *stand_in(int number, void *handler, unsigned long mask, unsigned long flags) {
+    if (is_entry(handler))
         return handler;
     if (!is_function(handler))
         return number == SIGSEGV && handler == SIG_DFL ? default_signal_entry : handler;
-    handlers[number].wants_info = wants_info;
+    handlers[number].mask = mask;
+    handlers[number].flags = flags;
     __atomic_store_n(&handlers[number].function, handler, __ATOMIC_RELEASE);
     return signal_entry;
 }
@@ -56,7 +81,10 @@ void handlers_adopt(int number) {
     if (syscall(SYS_rt_sigaction, number, NULL, &action, sizeof action.mask) != 0 ||
         !is_function(action.function))
         return;
-    action.function = stand_in(number, action.function, action.flags & SA_SIGINFO);
+    if (action.function == signal_entry && !is_our_mask(action.mask))
+        action.function = handler_for(number);
+    action.function = stand_in(number, action.function, action.mask, action.flags);
+    action.mask = ALL_SIGNALS;
     if (number == SIGSEGV)
         action.flags |= SA_SIGINFO;
     syscall(SYS_rt_sigaction, number, &action, NULL, sizeof action.mask);
@@ -69,7 +97,10 @@ EXPORT int sigaction(int number, const struct sigaction *action, struct sigactio
     struct sigaction ours;
     if (action) {
         ours = *action;
-        ours.sa_sigaction = stand_in(number, action->sa_sigaction, action->sa_flags & SA_SIGINFO);
+        ours.sa_sigaction =
+            stand_in(number, action->sa_sigaction, action->sa_mask.__val[0], action->sa_flags);
+        if (is_entry(ours.sa_sigaction))
+            ours.sa_mask.__val[0] = ALL_SIGNALS;
         if (number == SIGSEGV)
             ours.sa_flags |= SA_SIGINFO;
     }
@@ -78,8 +109,10 @@ EXPORT int sigaction(int number, const struct sigaction *action, struct sigactio
         return -1;
     }
     if (old) {
-        if (number == SIGSEGV && !(old->sa_sigaction == signal_entry && before.wants_info))
+        if (number == SIGSEGV && !(old->sa_sigaction == signal_entry && before.flags & SA_SIGINFO))
             old->sa_flags &= ~SA_SIGINFO;
+        if (is_our_mask(old->sa_mask.__val[0]))
+            old->sa_mask.__val[0] = old->sa_sigaction == default_signal_entry ? 0 : before.mask;
         old->sa_sigaction = as_installed(old->sa_sigaction, before);
     }
     return 0;
@@ -90,10 +123,10 @@ static sighandler_t install(sighandler_t (*real)(int, sighandler_t), int number,
     if (!is_valid(number))
         return real(number, handler);
     struct handler before = handlers[number];
-    sighandler_t old = real(number, stand_in(number, handler, false));
+    sighandler_t old = real(number, stand_in(number, handler, 0, 0));
     if (old == SIG_ERR)
         handlers[number] = before;
-    else if (number == SIGSEGV)
+    else
         handlers_adopt(number);
     return as_installed(old, before);
 }

@@ -41,10 +41,13 @@ static void take_default_action(int number, const siginfo_t *info) {
 }
 
 static void dispatch(int number, siginfo_t *info, ucontext_t *context, bool has_handler) {
-    if (has_handler)
-        handler_for(number)(number, info, context);
-    else
+    if (!has_handler) {
         take_default_action(number, info);
+        return;
+    }
+    unsigned long mask = context->uc_sigmask.__val[0] | handler_mask(number);
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, KERNEL_SIGSET_SIZE);
+    handler_for(number)(number, info, context);
 }
 
 void signal_outside(int number, siginfo_t *info, ucontext_t *context, bool has_handler) {
@@ -111,11 +114,16 @@ static void show_caller(ucontext_t *context, const struct gate_frame *caller) {
 
 bool signal_leave_domain(struct interruption *interruption, struct signal_frame *frame, char *top,
                          int number) {
-    if (mend_fault(number, frame))
-        return false;
     const ucontext_t *real = context_of(frame);
     const stack_t *alternate = &real->uc_stack;
     bool on_alternate = is_within(alternate->ss_sp, alternate->ss_size, (uintptr_t)interruption);
+    // The kernel saw the protected stack, took the alternate one for unused, and wrote over it.
+    if (on_alternate && is_within(alternate->ss_sp, alternate->ss_size, (uintptr_t)thread.caller))
+        stop_running("a signal overwrote the alternate stack of a handler that had called into "
+                     "domain '%s'; block other signals in that handler, or use SS_AUTODISARM",
+                     sealed.tables->domain);
+    if (mend_fault(number, frame))
+        return false;
     *interruption = (struct interruption){.earlier = thread.interruption,
                                           .top = top,
                                           .lowest = on_alternate ? (uintptr_t)alternate->ss_sp : 0};

@@ -21,6 +21,7 @@ void handlers_start(void);
 void handlers_adopt(int number);
 handler_function *handler_for(int number);
 bool handler_gets_info(int number);
+unsigned long handler_mask(int number); // What the program wants blocked while the handler runs.
 
 // signal_entry.S, and what it calls in signals.c.
 handler_function signal_entry, default_signal_entry;
