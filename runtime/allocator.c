@@ -69,6 +69,29 @@ EXPORT void *harden_calloc(size_t count, size_t size) {
     return heap_allocate(total);
 }
 
+static bool is_alignment(size_t alignment) {
+    return alignment >= sizeof(void *) && !(alignment & (alignment - 1));
+}
+
+EXPORT int harden_posix_memalign(void **result, size_t alignment, size_t size) {
+    if (!is_alignment(alignment) || !CALLER_IS_SECRET())
+        return posix_memalign(result, alignment, size);
+    void *object = heap_allocate_aligned(alignment, size);
+    if (object)
+        *result = object;
+    return object ? 0 : ENOMEM;
+}
+
+// Like glibc's, this rounds the alignment up to a valid one.
+EXPORT void *harden_memalign(size_t alignment, size_t size) {
+    if (alignment > PTRDIFF_MAX || !CALLER_IS_SECRET())
+        return memalign(alignment, size);
+    size_t valid = sizeof(void *);
+    while (valid < alignment)
+        valid *= 2;
+    return heap_allocate_aligned(valid, size);
+}
+
 static size_t ordinary_size(void *object) {
     return ordinary.size_of ? ordinary.size_of(object) : SIZE_MAX;
 }
@@ -79,9 +102,10 @@ static void free_ordinary(void *object, size_t size) {
     ordinary.free(object);
 }
 
+// A library may hand out the address of `free` or `realloc`, so a caller may be outside the domain.
 EXPORT void harden_free(void *object) {
     if (heap_holds(object))
-        heap_free(object);
+        thread.inside ? heap_free(object) : (void)call_service(SERVICE_FREE, object, 0);
     else if (object)
         free_ordinary(object, ordinary_size(object));
 }
@@ -89,7 +113,7 @@ EXPORT void harden_free(void *object) {
 // A protected object stays protected. An ordinary one is moved here, so that it can be wiped.
 EXPORT void *harden_realloc(void *object, size_t size) {
     if (heap_holds(object))
-        return heap_reallocate(object, size);
+        return call_service(SERVICE_REALLOCATE, object, size);
     bool secret = CALLER_IS_SECRET();
     if (!object)
         return secret ? heap_allocate(size) : malloc(size);

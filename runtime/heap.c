@@ -77,7 +77,7 @@ static size_t usable_size(size_t slots) {
     return slots * SLOT - PAGE;
 }
 
-static size_t find_unused(size_t count) {
+static size_t find_unused(size_t count, size_t alignment) {
     struct records *records = RECORDS;
     if (!records->lowest_unused)
         records->lowest_unused = records_size() / SLOT + 1;
@@ -85,15 +85,16 @@ static size_t find_unused(size_t count) {
         records->lowest_unused++;
     size_t run = 0;
     for (size_t i = records->lowest_unused; i < sealed.heap_size / SLOT - 1; i++) {
-        run = records->slots[i].kind == UNUSED ? run + 1 : 0;
+        bool fits = run || (uintptr_t)(sealed.heap + i * SLOT) % alignment == 0;
+        run = fits && records->slots[i].kind == UNUSED ? run + 1 : 0;
         if (run == count)
             return i + 1 - count;
     }
     return 0;
 }
 
-static char *make_chunk(size_t count, unsigned kind) {
-    size_t first = find_unused(count);
+static char *make_chunk(size_t count, unsigned kind, size_t alignment) {
+    size_t first = find_unused(count, alignment);
     char *chunk = sealed.heap + first * SLOT;
     if (!first || !pages_protect(chunk, usable_size(count))) {
         errno = ENOMEM;
@@ -108,13 +109,13 @@ static char *make_chunk(size_t count, unsigned kind) {
     return chunk;
 }
 
-static void *allocate_large(size_t size) {
+static void *allocate_large(size_t size, size_t alignment) {
     if (size >= sealed.heap_size) {
         errno = ENOMEM;
         return NULL;
     }
     pthread_mutex_lock(&mutex);
-    void *chunk = make_chunk((size + PAGE + SLOT - 1) / SLOT, LARGE);
+    void *chunk = make_chunk((size + PAGE + SLOT - 1) / SLOT, LARGE, alignment);
     pthread_mutex_unlock(&mutex);
     return chunk;
 }
@@ -145,7 +146,7 @@ static void *carve(unsigned index) {
     size_t size = class_size(index);
     if (class->unused_size < size) {
         size_t slots = class->chunk_slots ? class->chunk_slots : 1;
-        char *chunk = make_chunk(slots, FIRST_CLASS + index);
+        char *chunk = make_chunk(slots, FIRST_CLASS + index, PAGE);
         if (!chunk)
             return NULL;
         class->unused = chunk;
@@ -175,10 +176,19 @@ static __attribute__((noinline)) void *refill(struct free_list *list, unsigned c
 
 void *heap_allocate(size_t size) {
     if (size > LARGEST_SMALL)
-        return allocate_large(size);
+        return allocate_large(size, PAGE);
     unsigned class = class_for(size);
     struct free_list *list = &thread.cache->lists[class];
     return list->first ? take(list) : refill(list, class);
+}
+
+// Chunks start on a page, so an object whose size is a power of two is aligned to it, up to a page.
+void *heap_allocate_aligned(size_t alignment, size_t size) {
+    if (alignment > PAGE || size > LARGEST_SMALL)
+        return allocate_large(size, alignment);
+    while (alignment < size)
+        alignment *= 2;
+    return heap_allocate(alignment);
 }
 
 static __attribute__((noinline)) void give_back(unsigned class, size_t count) {
@@ -187,20 +197,28 @@ static __attribute__((noinline)) void give_back(unsigned class, size_t count) {
     pthread_mutex_unlock(&mutex);
 }
 
+static uintptr_t mark_of(const void *object) {
+    return sealed.cookie ^ (uintptr_t)object;
+}
+
+static inline void require_live(const struct free_object *object, const struct slot *slot) {
+    if (slot->kind < FIRST_CLASS ? slot->kind != LARGE || ((char *)object - sealed.heap) % SLOT
+                                 : (uintptr_t)object % GRAIN || object->mark == mark_of(object))
+        stop_running("a protected object was freed twice, or was never allocated");
+}
+
 void heap_free(void *object) {
     struct slot *slot = slot_of(object);
-    if (slot->kind == LARGE && ((char *)object - sealed.heap) % SLOT == 0) {
+    require_live(object, slot);
+    if (slot->kind == LARGE) {
         free_large(object, slot);
         return;
     }
     struct free_object *freed = object;
-    uintptr_t mark = sealed.cookie ^ (uintptr_t)object;
-    if (slot->kind < FIRST_CLASS || (uintptr_t)object % GRAIN || freed->mark == mark)
-        stop_running("a protected object was freed twice, or was never allocated");
     unsigned class = slot->kind - FIRST_CLASS;
     size_t size = class_size(class);
     struct free_list *list = &thread.cache->lists[class];
-    *freed = (struct free_object){.next = list->first, .mark = mark};
+    *freed = (struct free_object){.next = list->first, .mark = mark_of(object)};
     list->first = freed;
     memset(freed + 1, 0, size - sizeof *freed);
     if (++list->count * size > CACHED_BYTES)
@@ -214,6 +232,7 @@ size_t heap_size_of(const void *object) {
 }
 
 void *heap_reallocate(void *object, size_t size) {
+    require_live(object, slot_of(object));
     size_t old_size = heap_size_of(object);
     if (size && size <= old_size)
         return object;
@@ -265,8 +284,10 @@ static void after_fork(void) {
 
 void heap_start(void) {
     size_t size = RESERVATION;
-    sealed.heap = pages_reserve(&size, SHARE_OF_ADDRESS_LIMIT, 0);
-    sealed.heap_size = size / 2;
+    char *start = pages_reserve(&size, SHARE_OF_ADDRESS_LIMIT, 0);
+    // Only slots that are aligned themselves can serve larger alignments.
+    sealed.heap = start + -(uintptr_t)start % SLOT;
+    sealed.heap_size = size / 2 - SLOT;
     if (!pages_protect(sealed.heap, records_size()))
         stop_starting("cannot map the protected heap");
     pthread_atfork(before_fork, after_fork, after_fork);

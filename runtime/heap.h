@@ -21,6 +21,7 @@ void heap_start(void);
 
 // The result is zeroed.
 void *heap_allocate(size_t size);
+void *heap_allocate_aligned(size_t alignment, size_t size);
 void *heap_reallocate(void *object, size_t size);
 void heap_free(void *object);
 size_t heap_size_of(const void *object);

@@ -98,6 +98,19 @@ static int find_libraries(struct dl_phdr_info *file, size_t size, void *unused) 
     return 0;
 }
 
+static const struct table_pages *secret_globals(void) {
+    return (const void *)(sealed.edges + sealed.tables->edge_count);
+}
+
+static char *start_of(const struct table_pages *pages) {
+    return (char *)sealed.biases[pages->image] + pages->address;
+}
+
+void images_lock_globals(void) {
+    for (unsigned i = 0; i < sealed.tables->pages_count; i++)
+        pages_lock(start_of(&secret_globals()[i]), secret_globals()[i].size);
+}
+
 void images_start(void) {
     dl_iterate_phdr(find_tables, NULL);
     const struct tables *tables = sealed.tables;
@@ -113,8 +126,9 @@ void images_start(void) {
             stop_starting("%s is not loaded; run the hardened program, not one of its libraries",
                           sealed.images[image].soname);
 
-    const struct table_pages *globals = (const void *)(sealed.edges + tables->edge_count);
+    const struct table_pages *globals = secret_globals();
     for (const struct table_pages *pages = globals; pages < globals + tables->pages_count; pages++)
-        if (!pages_protect((char *)sealed.biases[pages->image] + pages->address, pages->size))
+        if (!pages_protect(start_of(pages), pages->size))
             stop_starting("cannot protect the globals of %s", sealed.images[pages->image].soname);
+    images_lock_globals();
 }

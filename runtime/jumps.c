@@ -7,29 +7,37 @@
 #include <setjmp.h>
 #include <unwind.h>
 
-enum { JMPBUF_RSP = 6, MANGLING_ROTATION = 17 };
+enum { JMPBUF_RSP = 6, JMPBUF_RIP = 7, MANGLING_ROTATION = 17 };
 
-// glibc stores the stack pointer mixed with a guard from the thread's control block.
-static uintptr_t target_of(const struct __jmp_buf_tag *buffer) {
+// glibc stores pointers mixed with a guard from the thread's control block.
+static uintptr_t saved_pointer(const struct __jmp_buf_tag *buffer, int index) {
     uintptr_t guard;
     __asm__("mov %%fs:0x30, %0" : "=r"(guard));
-    uintptr_t stored = buffer->__jmpbuf[JMPBUF_RSP];
+    uintptr_t stored = buffer->__jmpbuf[index];
     return (stored >> MANGLING_ROTATION | stored << (64 - MANGLING_ROTATION)) ^ guard;
 }
 
-// A library may also jump between stacks of its own, and then it stays inside. Every thread but
-// the first has its control block at the top of its stack.
+// Every thread but the first has its control block at the top of its stack.
 static bool is_above_gate(uintptr_t target) {
     uintptr_t gate = (uintptr_t)thread.caller;
     uintptr_t control_block = (uintptr_t)__builtin_thread_pointer();
-    return !is_on_protected_stack(target) && target > gate &&
-           (control_block < gate || target < control_block);
+    return target > gate && (control_block < gate || target < control_block);
+}
+
+// A library may keep stacks of its own, and jump to them or, in a callback, within them.
+static bool stays_inside(uintptr_t target, uintptr_t instruction) {
+    if (is_on_protected_stack(target))
+        return true;
+    for (unsigned image = 1; image < sealed.tables->image_count; image++)
+        if (instruction - sealed.biases[image] < sealed.images[image].size)
+            return true;
+    return !is_on_protected_stack((uintptr_t)__builtin_frame_address(0)) && !is_above_gate(target);
 }
 
 static _Noreturn void jump(void (*real)(struct __jmp_buf_tag *, int), struct __jmp_buf_tag *buffer,
                            int value) {
-    uintptr_t target = target_of(buffer);
-    if (thread.inside && !is_above_gate(target))
+    uintptr_t target = saved_pointer(buffer, JMPBUF_RSP);
+    if (thread.inside && stays_inside(target, saved_pointer(buffer, JMPBUF_RIP)))
         real(buffer, value);
     // Leaving a handler gives up the library call that its signal interrupted.
     for (struct interruption *left = thread.interruption;

@@ -85,6 +85,7 @@ void pages_release(void *start, size_t size);
 // start.c, and the steps that it takes.
 uintptr_t random_word(void);
 void images_start(void);
+void images_lock_globals(void);
 void allocator_start(void);
 void threads_start(void);
 

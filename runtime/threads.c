@@ -61,6 +61,7 @@ static void release_stack(void *stack) {
 
 static void after_fork_in_child(void) {
     call_service(SERVICE_LOCK, NULL, 0);
+    images_lock_globals();
     pages_lock(stack_end() - LOCKED, LOCKED);
 }
 

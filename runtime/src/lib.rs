@@ -13,6 +13,9 @@ pub const ALLOCATOR: &[(&str, &str)] = &[
     ("calloc", "harden_calloc"),
     ("realloc", "harden_realloc"),
     ("free", "harden_free"),
+    ("posix_memalign", "harden_posix_memalign"),
+    ("memalign", "harden_memalign"),
+    ("aligned_alloc", "harden_memalign"),
 ];
 
 /// Likewise for streams, whose buffers the C library would allocate.
