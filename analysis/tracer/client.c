@@ -101,10 +101,23 @@ static bool wants_system_call(void *context, int number) {
     return true;
 }
 
+// Traces are added up, so what one has reported must not be counted in the next.
+static void restart_counts(void) {
+    for (struct block *block = instrument_blocks; block; block = block->next)
+        block->runs = 0;
+    for (uint32_t id = 1; id < instrument_instruction_count; id++)
+        instrument_instructions[id].runs = 0;
+    for (uint32_t id = 1; id < objects.context_count; id++)
+        objects.contexts[id].count = 0;
+    kernel_tagged_output = 0;
+}
+
 static bool before_system_call(void *context, int number) {
     kernel_before_call(begin(context), context);
-    if (number == SYS_execve || number == SYS_execveat)
+    if (number == SYS_execve || number == SYS_execveat) {
         output_write();
+        restart_counts();
+    }
     end();
     return true;
 }
@@ -117,11 +130,7 @@ static void after_system_call(void *context, int number) {
 // The parent reports what ran before the fork.
 static void on_fork(void *context) {
     (void)context;
-    for (struct block *block = instrument_blocks; block; block = block->next)
-        block->runs = 0;
-    for (uint32_t id = 1; id < objects.context_count; id++)
-        objects.contexts[id].count = 0;
-    kernel_tagged_output = 0;
+    restart_counts();
 }
 
 static dr_signal_action_t on_signal(void *context, dr_siginfo_t *info) {

@@ -18,7 +18,7 @@ unsigned flow_register_tags(reg_id_t reg) {
         return VECTOR_TAGS + VECTOR_SIZE * (reg - DR_REG_START_ZMM);
     if (reg_is_mmx(reg))
         return MMX_TAGS + 8 * (reg - DR_REG_START_MMX);
-    return NO_TAGS;
+    return reg_is_fp(reg) ? X87_TAGS : NO_TAGS;
 }
 
 // clang-format off
@@ -36,7 +36,8 @@ static const int bytewise[] = {
 static const int self_cancelling[] = {
     OP_xor, OP_sub, OP_sbb, OP_pxor, OP_xorps, OP_xorpd, OP_pandn, OP_psubb, OP_psubd, OP_psubq,
     OP_pcmpeqb, OP_pcmpeqw, OP_pcmpeqd, OP_pcmpeqq, OP_vpxor, OP_vpxord, OP_vpxorq, OP_vxorps,
-    OP_vxorpd, OP_vpcmpeqb, OP_vpcmpeqd, OP_vpcmpeqq, 0};
+    OP_vxorpd, OP_vpcmpeqb, OP_vpcmpeqd, OP_vpcmpeqq, OP_vpsubb, OP_vpsubd, OP_vpsubq,
+    OP_vpandn, 0};
 
 static const int untagged_results[] = {
     OP_pmovmskb, OP_vpmovmskb, OP_pcmpistri, OP_pcmpestri, OP_vpcmpistri, OP_vpcmpestri, OP_cpuid,
@@ -127,6 +128,8 @@ static void add_output(struct flow *flow, opnd_t *recorded, instr_t *instr, opnd
 static bool keeps_old_value(instr_t *instr, opnd_t output) {
     int opcode = instr_get_opcode(instr);
     if ((opcode >= OP_cmovo && opcode <= OP_cmovnle) || is_masked(instr))
+        return true;
+    if (opnd_is_reg(output) && reg_is_fp(opnd_get_reg(output)))
         return true;
     if (opnd_is_memory_reference(output))
         return instr_is_predicated(instr);

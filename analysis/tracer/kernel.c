@@ -4,6 +4,7 @@
 #include "propagate.h"
 
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -76,6 +77,14 @@ static void move_message(struct thread *thread, struct transfer how, uintptr_t a
         move_vector(thread, how, message.msg_iov, size);
 }
 
+// This is how `realloc` moves a large object.
+static void move_mapping(uintptr_t old, size_t old_size, uintptr_t start, size_t size) {
+    size_t kept = old_size < size ? old_size : size;
+    if (start != old)
+        shadow_copy(start, old, kept);
+    shadow_fill(start + kept, size - kept, 0);
+}
+
 void kernel_before_call(struct thread *thread, void *context) {
     for (int i = 0; i < 6; i++)
         thread->system_call[i] = dr_syscall_get_param(context, i);
@@ -130,7 +139,11 @@ void kernel_after_call(struct thread *thread, void *context, int number) {
     case SYS_mmap:
         // Large reservations are mostly never touched, and clearing them would take long.
         if (argument[2] && argument[1] < REGION_SIZE)
-            shadow_fill(result, argument[1], 0);
+            shadow_fill(result, argument[1],
+                        argument[3] & MAP_ANONYMOUS ? 0 : input_from((int)argument[4]).tags);
+        break;
+    case SYS_mremap:
+        move_mapping(argument[0], argument[1], result, argument[2]);
         break;
     default:
         break;

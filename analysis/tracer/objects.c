@@ -71,10 +71,10 @@ static uint32_t calls_outlived(const struct object *object, const struct thread 
 }
 
 // A reallocated object keeps its heap, so what befell it counts for its earlier contexts too.
-static void retire(uint32_t id, const struct thread *thread) {
+static void add_to_contexts(uint32_t id, const struct thread *thread) {
     const struct object last = objects.all[id];
-    while (id) {
-        struct object *object = &objects.all[id];
+    for (; id; id = objects.all[id].previous) {
+        const struct object *object = &objects.all[id];
         struct context *context = &objects.contexts[object->context];
         context->handed_out |= object->handed_out || last.handed_out;
         context->received |= object->received || last.received;
@@ -85,20 +85,25 @@ static void retire(uint32_t id, const struct thread *thread) {
         uint32_t outlived = calls_outlived(object, thread);
         if (outlived > context->owner_depth)
             context->owner_depth = outlived;
-        uint32_t previous = object->previous;
-        *object = (struct object){.previous = spare_object};
+    }
+}
+
+static void retire(uint32_t id, const struct thread *thread) {
+    add_to_contexts(id, thread);
+    while (id) {
+        uint32_t previous = objects.all[id].previous;
+        objects.all[id] = (struct object){.previous = spare_object};
         spare_object = id;
         id = previous;
     }
 }
 
+// The objects stay, since an exec may fail, or be that of a child that shares this memory.
 void objects_finish(void) {
     for (uint32_t id = 1; id < objects.count; id++) {
         const struct object *object = &objects.all[id];
-        if (object->context && object_at(object->start) == object) {
-            shadow_set_owner(object->start, object->size, 0);
-            retire(id, NULL);
-        }
+        if (object->context && object_at(object->start) == object)
+            add_to_contexts(id, NULL);
     }
 }
 

@@ -41,6 +41,7 @@ enum {
     GPR_TAGS = 0,
     MMX_TAGS = 16 * 8,
     NO_TAGS = MMX_TAGS + 8 * 8, // Always clear: stands for an absent register.
+    X87_TAGS = NO_TAGS + 8,     // One set for the whole register stack.
     VECTOR_TAGS = 256,
     VECTOR_SIZE = 64,
     REGISTER_TAGS = VECTOR_TAGS + 32 * VECTOR_SIZE,
