@@ -1,12 +1,13 @@
 //! From an input to its plan, for the main command and for `show`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use harden_analysis::trace::{self, Cache};
 use harden_analysis::{Model, Plan, Profile, Target, shown};
 use harden_elf::{Image, printable};
+use tempfile::TempDir;
 
 use crate::interrupt;
 use crate::progress::Progress;
@@ -37,6 +38,16 @@ pub fn analyse(input: Image, model_files: &[PathBuf], progress: &Progress) -> Re
     })
 }
 
+fn scratch_folder(parent: &Path) -> Result<TempDir> {
+    // The tracer knows libraries by their paths in /proc/self/maps, which escapes this character.
+    let real = parent.canonicalize()?;
+    ensure!(
+        !real.as_os_str().as_encoded_bytes().contains(&b'\n'),
+        "its path holds a line break"
+    );
+    Ok(interrupt::temporary_folder(parent)?)
+}
+
 fn find_profile(target: &Target, progress: &Progress) -> Result<Profile> {
     let uncached = |error| {
         progress.warn(&format!(
@@ -50,9 +61,12 @@ fn find_profile(target: &Target, progress: &Progress) -> Result<Profile> {
 
     let temporary = std::env::temp_dir();
     let scratch = (cache.as_ref())
-        .and_then(|cache| interrupt::temporary_folder(cache.folder()).ok())
-        .map_or_else(|| interrupt::temporary_folder(&temporary), Ok)
-        .with_context(|| format!("{}: cannot make a folder; set TMPDIR", shown(&temporary)))?;
+        .and_then(|cache| scratch_folder(cache.folder()).ok())
+        .map_or_else(|| scratch_folder(&temporary), Ok)
+        .map_err(|cause| {
+            let at = shown(&temporary);
+            anyhow!("{at}: cannot trace there ({cause}); set TMPDIR to another folder")
+        })?;
     let name = printable(&target.model.name);
     let total = target.model.driver.workloads.len();
     let done = AtomicUsize::new(0);
