@@ -134,6 +134,8 @@ void *run_service(enum service service, void *object, size_t size) {
         heap_empty_cache();
     else if (service == SERVICE_LOCK)
         heap_lock_again();
+    else if (service == SERVICE_JUMP)
+        jump_inside(object);
     else if (!heap_holds(object))
         return NULL;
     else if (service == SERVICE_FREE)

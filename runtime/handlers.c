@@ -58,7 +58,7 @@ static void *stand_in(int number, void *handler, unsigned long mask, unsigned lo
     if (is_entry(handler))
         return handler;
     if (!is_function(handler))
-        return number == SIGSEGV && handler == SIG_DFL ? default_signal_entry : handler;
+        return number == SIGSEGV && handler == SIG_DFL ? (void *)default_signal_entry : handler;
     handlers[number].mask = mask;
     handlers[number].flags = flags;
     __atomic_store_n(&handlers[number].function, handler, __ATOMIC_RELEASE);
@@ -66,8 +66,8 @@ static void *stand_in(int number, void *handler, unsigned long mask, unsigned lo
 }
 
 static void *as_installed(void *entry, struct handler before) {
-    return entry == signal_entry           ? before.function
-           : entry == default_signal_entry ? SIG_DFL
+    return entry == signal_entry           ? (void *)before.function
+           : entry == default_signal_entry ? (void *)SIG_DFL
                                            : entry;
 }
 

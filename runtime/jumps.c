@@ -26,17 +26,36 @@ static bool is_above_gate(uintptr_t target) {
 
 // A library may keep stacks of its own, and jump to them or, in a callback, within them.
 static bool stays_inside(uintptr_t target, uintptr_t instruction) {
-    if (is_on_protected_stack(target))
-        return true;
     for (unsigned image = 1; image < sealed.tables->image_count; image++)
         if (instruction - sealed.biases[image] < sealed.images[image].size)
             return true;
     return !is_on_protected_stack((uintptr_t)__builtin_frame_address(0)) && !is_above_gate(target);
 }
 
+struct jump {
+    void (*real)(struct __jmp_buf_tag *, int);
+    struct __jmp_buf_tag *buffer;
+    int value;
+};
+
+// A handler may jump back into the library call, or the callback, that its signal interrupted.
+void jump_inside(const struct jump *jump) {
+    uintptr_t target = saved_pointer(jump->buffer, JMPBUF_RSP);
+    while (thread.interruption && target >= (uintptr_t)thread.top) {
+        const struct interruption *left = thread.interruption;
+        thread.top = left->top;
+        thread.caller = left->caller;
+        thread.interruption = left->earlier;
+    }
+    jump->real(jump->buffer, jump->value);
+    __builtin_unreachable();
+}
+
 static _Noreturn void jump(void (*real)(struct __jmp_buf_tag *, int), struct __jmp_buf_tag *buffer,
                            int value) {
     uintptr_t target = saved_pointer(buffer, JMPBUF_RSP);
+    if (is_on_protected_stack(target))
+        call_service(SERVICE_JUMP, &(struct jump){real, buffer, value}, 0);
     if (thread.inside && stays_inside(target, saved_pointer(buffer, JMPBUF_RIP)))
         real(buffer, value);
     // Leaving a handler gives up the library call that its signal interrupted.

@@ -72,7 +72,14 @@ _Noreturn void leave_domain(void *first, long second, void *function);
 extern const char gate_copy_start[], gate_copy_end[];
 
 // Runs inside the domain, through gate 0.
-enum service { SERVICE_FREE, SERVICE_REALLOCATE, SERVICE_SIZE, SERVICE_END_THREAD, SERVICE_LOCK };
+enum service {
+    SERVICE_FREE,
+    SERVICE_REALLOCATE,
+    SERVICE_SIZE,
+    SERVICE_END_THREAD,
+    SERVICE_LOCK,
+    SERVICE_JUMP
+};
 void *call_service(enum service service, void *object, size_t size);
 void *run_service(enum service service, void *object, size_t size);
 
@@ -91,6 +98,10 @@ void threads_start(void);
 
 // threads.c
 void thread_first_gate(void);
+
+// jumps.c
+struct jump;
+_Noreturn void jump_inside(const struct jump *jump);
 
 // stop.c
 enum { EXIT_CANNOT_PROTECT = 126 };

@@ -126,6 +126,7 @@ bool signal_leave_domain(struct interruption *interruption, struct signal_frame 
         return false;
     *interruption = (struct interruption){.earlier = thread.interruption,
                                           .top = top,
+                                          .caller = thread.caller,
                                           .lowest = on_alternate ? (uintptr_t)alternate->ss_sp : 0};
     // Without SA_SIGINFO the kernel leaves old stack contents in that part of the frame.
     if (handler_gets_info(number))

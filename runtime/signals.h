@@ -12,8 +12,9 @@ struct interruption {
     siginfo_t info;
     ucontext_t context; // Shows the gate's caller in place of the library's registers.
     struct interruption *earlier;
-    char *top;        // The thread's, before the signal.
-    uintptr_t lowest; // The handler's stack reaches from here up to this structure.
+    char *top;                 // The thread's, before the signal.
+    struct gate_frame *caller; // Likewise.
+    uintptr_t lowest;          // The handler's stack reaches from here up to this structure.
 };
 
 // handlers.c

@@ -8,27 +8,40 @@
 
 enum { BUFFER_SIZE = 4096, BUFFER_IS_THE_USERS = 1 }; // The second is glibc's _IO_USER_BUF.
 
+// A buffer lies this far into its object, which tells it from one that a library supplied.
+enum { BUFFER_OFFSET = 7 };
+
+static void release_buffer(char *buffer) {
+    if (heap_holds(buffer) && (uintptr_t)buffer % _Alignof(max_align_t) == BUFFER_OFFSET)
+        call_service(SERVICE_FREE, buffer - BUFFER_OFFSET, 0);
+}
+
 // Files that a library opens for reading are buffered in the protected heap. Others are not, since
 // `exit` would flush them from outside the domain.
 EXPORT FILE *harden_fopen(const char *path, const char *mode) {
     FILE *file = fopen(path, mode);
     if (!file || __fwritable(file))
         return file;
-    char *buffer = heap_allocate(BUFFER_SIZE);
+    char *buffer = heap_allocate(BUFFER_OFFSET + BUFFER_SIZE);
     if (!buffer) {
         NEXT(fclose)(file);
         errno = ENOMEM;
         return NULL;
     }
-    setvbuf(file, buffer, _IOFBF, BUFFER_SIZE);
+    setvbuf(file, buffer + BUFFER_OFFSET, _IOFBF, BUFFER_SIZE);
     return file;
 }
 
-EXPORT void harden_setbuf(FILE *file, char *buffer) {
+EXPORT int harden_setvbuf(FILE *file, char *buffer, int mode, size_t size) {
     char *old = file->_IO_buf_base;
-    setbuf(file, buffer); // NOLINT(bugprone-unsafe-functions): the library's own call.
-    if (heap_holds(old) && file->_IO_buf_base != old)
-        heap_free(old);
+    int result = setvbuf(file, buffer, mode, size);
+    if (file->_IO_buf_base != old)
+        release_buffer(old);
+    return result;
+}
+
+EXPORT void harden_setbuf(FILE *file, char *buffer) {
+    harden_setvbuf(file, buffer, buffer ? _IOFBF : _IONBF, BUFSIZ);
 }
 
 // Also the program's `fclose`, since it may open a key file and pass the stream to the library.
@@ -42,8 +55,7 @@ static int close_and_wipe(FILE *file) {
             explicit_bzero(buffer, file->_IO_buf_end - buffer);
     }
     int result = NEXT(fclose)(file);
-    if (heap_holds(buffer))
-        call_service(SERVICE_FREE, buffer, 0);
+    release_buffer(buffer);
     if (error)
         errno = error;
     return error ? EOF : result;

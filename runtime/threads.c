@@ -30,12 +30,7 @@ static char *stack_end(void) {
     return (char *)(thread.cache + 1);
 }
 
-void thread_first_gate(void) {
-    // A handler that entered the domain meanwhile would take a second stack.
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
+static void take_stack(void) {
     size_t count = sealed.stacks_size / STACK;
     size_t index = 0;
     while (index < count && __atomic_test_and_set(&taken[index], __ATOMIC_ACQUIRE))
@@ -47,6 +42,16 @@ void thread_first_gate(void) {
     thread.top = (char *)thread.cache;
     pages_lock(stack_end() - LOCKED, LOCKED);
     pthread_setspecific(exit_key, stack);
+}
+
+// A handler may enter the domain first, and the thread must not get a second stack.
+void thread_first_gate(void) {
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    if (!thread.top)
+        take_stack();
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 

@@ -23,6 +23,7 @@ pub const STREAMS: &[(&str, &str)] = &[
     ("fopen", "harden_fopen"),
     ("fopen64", "harden_fopen"),
     ("setbuf", "harden_setbuf"),
+    ("setvbuf", "harden_setvbuf"),
     ("fclose", "harden_fclose"),
 ];
 
