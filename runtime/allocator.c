@@ -3,6 +3,7 @@
 // The libraries' imports of malloc and its kin are renamed to the `harden_` functions, which pick a
 // heap by walking the call stack through the plan's tree. The plain names take a protected pointer
 // from anyone.
+#include "contexts.h"
 #include "heap.h"
 
 #include <dlfcn.h>
@@ -20,41 +21,6 @@ static struct {
     void *(*realloc)(void *, size_t);
     size_t (*size_of)(void *); // NULL if the program's allocator cannot tell.
 } ordinary;
-
-static inline uint32_t place_of(uintptr_t address) {
-    for (unsigned i = 1; i < sealed.tables->image_count; i++)
-        if (address - sealed.biases[i] < sealed.images[i].size)
-            return sealed.images[i].first_place + (address - sealed.biases[i]);
-    return 0;
-}
-
-static inline const struct table_edge *find_edge(uint32_t node, uint32_t place) {
-    uint32_t hash = (((uint64_t)node << 32 | place) * 0x9e3779b97f4a7c15ULL) >> 40;
-    for (;; hash++) {
-        const struct table_edge *edge = &sealed.edges[hash & (sealed.tables->edge_count - 1)];
-        if (edge->node == node && edge->place == place)
-            return edge;
-        if (!edge->node)
-            return NULL;
-    }
-}
-
-// `frame` is the frame pointer of the function that the library called.
-static inline bool is_secret_context(uintptr_t *frame) {
-    uintptr_t *rbp = (uintptr_t *)frame[0];
-    uintptr_t *rsp = frame + 2;
-    for (uint32_t node = NODE_ROOT;;) {
-        const struct table_edge *edge = find_edge(node, place_of(rsp[-1]));
-        if (!edge)
-            return false;
-        node = edge->next;
-        if (node == NODE_PROTECT)
-            return true;
-        rsp = (edge->base_is_rbp ? rbp : rsp) + edge->frame_words;
-        if (edge->saved_rbp_words)
-            rbp = (uintptr_t *)rsp[edge->saved_rbp_words];
-    }
-}
 
 #define CALLER_IS_SECRET() is_secret_context(__builtin_frame_address(0))
 

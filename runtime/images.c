@@ -99,7 +99,7 @@ static int find_libraries(struct dl_phdr_info *file, size_t size, void *unused) 
 }
 
 static const struct table_pages *secret_globals(void) {
-    return (const void *)(sealed.edges + sealed.tables->edge_count);
+    return (const void *)(sealed.gates + sealed.tables->gate_count);
 }
 
 static char *start_of(const struct table_pages *pages) {
@@ -111,12 +111,45 @@ void images_lock_globals(void) {
         pages_lock(start_of(&secret_globals()[i]), secret_globals()[i].size);
 }
 
+static void set_relro(const struct dl_phdr_info *file, int protection) {
+    const Elf64_Phdr *relro = find_segment(file, PT_GNU_RELRO, NULL);
+    if (!relro)
+        return;
+    // The same pages as the dynamic linker protects.
+    uintptr_t start = (file->dlpi_addr + relro->p_vaddr) / PAGE * PAGE;
+    uintptr_t end = (file->dlpi_addr + relro->p_vaddr + relro->p_memsz) / PAGE * PAGE;
+    if (mprotect((void *)start, end - start, protection) != 0)
+        stop_starting("cannot bind the calls of %s", file->dlpi_name);
+}
+
+// A slot that is still unbound, or that another file has interposed, is left as it is.
+static int take_shortcuts(struct dl_phdr_info *file, size_t size, void *unused) {
+    (void)size, (void)unused;
+    const struct table_shortcut *all =
+        (const void *)(secret_globals() + sealed.tables->pages_count);
+    bool writable = false;
+    for (const struct table_shortcut *one = all; one < all + sealed.tables->shortcut_count; one++) {
+        uintptr_t *slot = (uintptr_t *)(file->dlpi_addr + one->slot);
+        uintptr_t callee = sealed.biases[one->callee_image];
+        if (sealed.biases[one->image] != file->dlpi_addr || *slot != callee + one->stub)
+            continue;
+        if (!writable)
+            set_relro(file, PROT_READ | PROT_WRITE);
+        writable = true;
+        *slot = callee + one->function;
+    }
+    if (writable)
+        set_relro(file, PROT_READ);
+    return 0;
+}
+
 void images_start(void) {
     dl_iterate_phdr(find_tables, NULL);
     const struct tables *tables = sealed.tables;
     sealed.images = (const struct table_image *)(tables + 1);
-    sealed.gates = (const struct table_gate *)(sealed.images + tables->image_count);
-    sealed.edges = (const struct table_edge *)(sealed.gates + tables->gate_count);
+    sealed.root_index = (const uint16_t *)(sealed.images + tables->image_count);
+    sealed.edges = (const struct table_edge *)(sealed.root_index + tables->index_size);
+    sealed.gates = (const struct table_gate *)(sealed.edges + tables->edge_count);
     sealed.gate_count = tables->gate_count;
     sealed.biases[0] = (uintptr_t)run_service;
 
@@ -125,6 +158,7 @@ void images_start(void) {
         if (!sealed.biases[image])
             stop_starting("%s is not loaded; run the hardened program, not one of its libraries",
                           sealed.images[image].soname);
+    dl_iterate_phdr(take_shortcuts, NULL);
 
     const struct table_pages *globals = secret_globals();
     for (const struct table_pages *pages = globals; pages < globals + tables->pages_count; pages++)

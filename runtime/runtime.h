@@ -31,6 +31,7 @@ struct __attribute__((aligned(PAGE))) sealed {
     size_t heap_size;
     const struct tables *tables;
     const struct table_image *images;
+    const uint16_t *root_index;
     const struct table_edge *edges;
     uintptr_t cookie;
     unsigned pkru_offset; // In an XSAVE area.

@@ -29,14 +29,15 @@ struct table_gate {
 };
 
 // An edge of the tree that decides, from return addresses, whether an allocation is protected.
-// Edges lie in an open-addressed hash table, in which `node` 0 marks an empty entry.
+// A node is a run of edges. Every allocation starts at the root, so the root's edges come first and
+// have a hash index: together they take a page or two, and stay in the caches.
 struct table_edge {
-    uint32_t node;
     uint32_t place;
-    uint32_t next;
+    uint32_t next;          // The first edge of the next node, or one of the two below.
     uint16_t frame_words;   // From the base register to the caller's stack pointer.
     int8_t saved_rbp_words; // From the caller's stack pointer; 0 if rbp is unchanged.
-    uint8_t base_is_rbp;
+    uint8_t base_is_rbp : 1;
+    uint8_t ends_node : 1;
 };
 
 enum { NODE_PROTECT = 0, NODE_ROOT = 1 };
@@ -47,11 +48,23 @@ struct table_pages {
     uint32_t size;
 };
 
-// Followed by that many images, gates, edges and pages. The edge count is a power of two.
+// A PLT slot by which one library of the domain calls another, and so needs no stub.
+struct table_shortcut {
+    uint16_t image;
+    uint16_t callee_image;
+    uint32_t slot;
+    uint32_t stub;
+    uint32_t function;
+};
+
+// Followed by that many of each, in this order. The index is open-addressed, its size is a power of
+// two, and its entries are 16-bit edge numbers, or 0 where empty.
 struct tables {
     uint32_t image_count;
-    uint32_t gate_count;
+    uint32_t index_size;
     uint32_t edge_count;
+    uint32_t gate_count;
     uint32_t pages_count;
+    uint32_t shortcut_count;
     char domain[32];
 };

@@ -1,11 +1,12 @@
-//! Finds a library's calls to its own exports. They go through its PLT, and would meet a gate.
+//! Finds calls that stay inside the domain. They go through a PLT, and would meet a gate's stub.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use harden_cfg::Branch;
 use harden_elf::{Vaddr, abi};
 
 use crate::Target;
+use crate::profile::Place;
 
 /// A branch that can go straight to a function.
 pub struct Binding {
@@ -32,4 +33,22 @@ pub fn plan(target: &Target, index: usize) -> Vec<Binding> {
         })
     };
     member.cfg.branches().iter().filter_map(bind).collect()
+}
+
+/// The distance to another library is known only once both are loaded, so the runtime binds these.
+pub fn shortcuts(target: &Target, index: usize) -> Vec<(Vaddr, Place)> {
+    let others = target.members.iter().enumerate().filter(|m| m.0 != index);
+    let exports: HashMap<&str, Place> = others
+        .flat_map(|(other, member)| {
+            (member.exports()).map(move |s| (s.name.as_str(), Place::new(other, s.value)))
+        })
+        .collect();
+    let image = &target.members[index].image;
+    (image.relocations().iter())
+        .filter(|relocation| relocation.kind == abi::R_X86_64_JUMP_SLOT)
+        .filter_map(|relocation| {
+            let symbol = image.dynamic_symbols().get(relocation.symbol)?;
+            Some((relocation.at, *exports.get(symbol.name.as_str())?))
+        })
+        .collect()
 }

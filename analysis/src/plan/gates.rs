@@ -2,7 +2,7 @@
 //! function whose address it takes, since that address may be given to the C library or a program.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use harden_cfg::{AddressLoad, StackArguments};
@@ -14,7 +14,9 @@ use crate::{Profile, Target, shown};
 
 pub struct Gate {
     pub entry: Vaddr,
-    /// It ran in the trace, so calls from inside the domain should pass the gate quickly.
+    /// It ran in the trace.
+    pub seen: bool,
+    /// It ran, and the domain takes its address, so calls from inside should pass the gate quickly.
     pub hot: bool,
     /// It is variadic, or reads further into its caller's stack than a gate copies by default.
     pub many_arguments: bool,
@@ -26,7 +28,7 @@ pub struct Gate {
 
 /// A library's gates, and the references that must lead to them.
 pub struct Gates {
-    /// The hottest first.
+    /// The hot ones first, and the most used first among each kind, so that they share pages.
     pub gates: Vec<Gate>,
     /// Dynamic symbols, by index.
     pub symbols: Vec<(usize, Vaddr)>,
@@ -78,6 +80,18 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
     relocations.retain(|relocation| entries.contains(&stored(relocation)));
     loads.retain(|load| entries.contains(&load.target));
 
+    let named: HashSet<&str> = (target.members.iter().map(|member| &member.image))
+        .flat_map(|image| {
+            let is_pointer = |r: &&Relocation| r.kind != abi::R_X86_64_JUMP_SLOT;
+            let pointers = image.relocations().iter().filter(is_pointer);
+            pointers.filter_map(|r| Some(image.dynamic_symbols().get(r.symbol)?.name.as_str()))
+        })
+        .collect();
+    let address_taken: HashSet<Vaddr> = (member.exports())
+        .filter_map(|symbol| named.contains(symbol.name.as_str()).then_some(symbol.value))
+        .chain(relocations.iter().map(stored))
+        .chain(loads.iter().map(|load| load.target))
+        .collect();
     let runs = |entry| profile.blocks.get(&Place::new(index, entry)).copied();
     let mut gates = Vec::new();
     for entry in entries {
@@ -96,13 +110,14 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
         };
         gates.push(Gate {
             entry,
-            hot: runs(entry).is_some(),
+            seen: runs(entry).is_some(),
+            hot: runs(entry).is_some() && address_taken.contains(&entry),
             many_arguments,
             wide_result: !target.model.results_fit_rax,
             lent_bytes: lent_bytes(entry),
         });
     }
-    gates.sort_by_key(|gate| Reverse(runs(gate.entry)));
+    gates.sort_by_key(|gate| Reverse((gate.hot, runs(gate.entry))));
     Ok(Gates {
         gates,
         symbols,

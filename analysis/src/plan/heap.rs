@@ -88,7 +88,10 @@ fn rules_for(
             let last = calls[length - 1];
             let is_general =
                 last.member() == calls[0].member() && general.contains(&function_of(last.call()));
-            !is_general && !shared.iter().any(|c| c.0.calls.starts_with(&calls[..length]))
+            !is_general
+                && !shared
+                    .iter()
+                    .any(|c| c.0.calls.starts_with(&calls[..length]))
         });
         let known = calls[..length.unwrap_or(calls.len())]
             .iter()
@@ -210,7 +213,10 @@ mod tests {
             .iter()
             .map(|&(calls, owner_depth, handed_out)| {
                 let context = Context {
-                    calls: calls.iter().map(|&at| Place::new(at as usize / 100, Vaddr(at))).collect(),
+                    calls: calls
+                        .iter()
+                        .map(|&at| Place::new(at as usize / 100, Vaddr(at)))
+                        .collect(),
                     in_system: false,
                 };
                 let objects = Objects {

@@ -8,6 +8,7 @@ mod tree;
 mod warnings;
 
 use anyhow::{Result, ensure};
+use harden_elf::Vaddr;
 
 pub use bindings::Binding;
 pub use gates::{Gate, Gates};
@@ -16,12 +17,15 @@ pub use heap::{Heap, Reason, Site};
 pub use tree::{Edge, Next};
 pub use warnings::Warning;
 
+use crate::profile::Place;
 use crate::{Profile, Target, shown};
 
 /// What is done to one library of the domain.
 pub struct MemberPlan {
     pub gates: Gates,
     pub bindings: Vec<Binding>,
+    /// PLT slots that lead to another library of the domain, each with its function.
+    pub shortcuts: Vec<(Vaddr, Place)>,
 }
 
 pub struct Plan {
@@ -38,6 +42,7 @@ impl Plan {
             Ok(MemberPlan {
                 gates: gates::plan(target, profile, index)?,
                 bindings: bindings::plan(target, index),
+                shortcuts: bindings::shortcuts(target, index),
             })
         };
         let heap = heap::plan(target, profile);

@@ -115,7 +115,7 @@ impl Library {
             secret_loads: with(|access| access.loaded).filter(is_own).count(),
             secret_stores: with(|access| access.stored).filter(is_own).count(),
             gates: own.gates.gates.len(),
-            gates_seen: own.gates.gates.iter().filter(|gate| gate.hot).count(),
+            gates_seen: own.gates.gates.iter().filter(|gate| gate.seen).count(),
             calls_bound_directly: own.bindings.len(),
             protected_global_pages: plan.globals.pages.iter().filter(is_own).count(),
         }

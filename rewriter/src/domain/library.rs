@@ -8,16 +8,16 @@ use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 
 use super::stubs::{self, Stubs, relative};
 
-/// Returns the address of the library's `struct links`.
+/// Returns the address of the library's `struct links`, and its stubs.
 pub fn enclose(
     editor: &mut Editor,
     member: &Member,
     plan: &Plan,
     index: usize,
     first_gate: u32,
-) -> Result<Vaddr> {
+) -> Result<(Vaddr, Stubs)> {
     let (image, own) = (&member.image, &plan.members[index]);
-    let mut passes = || -> Result<Vaddr> {
+    let mut passes = || -> Result<(Vaddr, Stubs)> {
         let links = editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
         let stubs = stubs::add(editor, image, &own.gates.gates, first_gate, links)?;
         lead_to_stubs(editor, image, &own.gates, &stubs)?;
@@ -26,7 +26,7 @@ pub fn enclose(
         if plan.heap.protect_streams {
             rename_imports(editor, image, harden_runtime::STREAMS)?;
         }
-        Ok(links)
+        Ok((links, stubs))
     };
     passes().with_context(|| shown(image.path()))
 }

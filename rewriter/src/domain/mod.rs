@@ -38,10 +38,12 @@ fn finish(editor: Editor, original: &Image, name: Option<&str>) -> Result<Output
 pub fn rewrite(target: &Target, plan: &Plan, plan_id: &str, folder: &str) -> Result<Vec<Output>> {
     let input_index = target.member_index(&target.input);
     let mut outputs = Vec::new();
+    let mut stubs = Vec::new();
     let mut first_gate = FIRST_GATE;
     for (index, member) in target.members.iter().enumerate() {
         let mut editor = loading::open(&member.image)?;
-        let links = library::enclose(&mut editor, member, plan, index, first_gate)?;
+        let (links, own_stubs) = library::enclose(&mut editor, member, plan, index, first_gate)?;
+        stubs.push(own_stubs);
         first_gate += u32::try_from(plan.members[index].gates.gates.len())?;
         editor.add_version_note(&harden_runtime::note(plan_id, Some((index + 1, links.0))))?;
         let is_input = input_index == Some(index);
@@ -59,6 +61,6 @@ pub fn rewrite(target: &Target, plan: &Plan, plan_id: &str, folder: &str) -> Res
         loading::load_bundle(&mut editor, target, folder)?;
         outputs.push(finish(editor, &target.input, None)?);
     }
-    outputs.push(runtime::with_tables(target, plan, plan_id)?);
+    outputs.push(runtime::with_tables(target, plan, &stubs, plan_id)?);
     Ok(outputs)
 }
