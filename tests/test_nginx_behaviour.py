@@ -266,10 +266,11 @@ def test_ticket_key_files(binary, site, ca, tmp_path, size, version):
 
 def test_early_data(serve, site, ca, tmp_path):
     session, request = tmp_path / "session", tmp_path / "request"
-    request.write_bytes(clients.LAST_REQUEST)
+    # Were this the last request, nginx could close before the client has sent its Finished.
+    request.write_bytes(clients.request_for("/"))
     with serve(site('ssl_early_data on; return 200 "<early=$ssl_early_data>";')) as nginx:
         assert "<early=>" in s_client(nginx.port, ca, "-sess_out", session)
-        report = s_client(nginx.port, ca, "-sess_in", session, "-early_data", request, request=b"")
+        report = s_client(nginx.port, ca, "-sess_in", session, "-early_data", request)
         assert "Early data was accepted" in report
         assert "<early=1>" in report
 
