@@ -48,7 +48,7 @@ impl Plan {
         let heap = heap::plan(target, profile);
         let globals = globals::plan(target, profile);
         ensure!(
-            !profile.accesses.is_empty(),
+            !profile.accesses.is_empty() || !heap.sites.is_empty(),
             "{}: nothing to protect: the {} driver moved no secret through it; check the model",
             shown(target.members[0].image.path()),
             harden_elf::printable(&target.model.name)
