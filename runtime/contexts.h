@@ -1,4 +1,5 @@
-// Walks the call stack through the plan's tree, to tell whether an allocation is protected.
+// Tells whether an allocation is protected. Most calls say so themselves; for the others, the call
+// stack is walked through the plan's tree.
 #pragma once
 
 #include "runtime.h"
@@ -30,7 +31,7 @@ static inline const struct table_edge *find_edge(uint32_t node, uint32_t place) 
 }
 
 // `frame` is the frame pointer of the function that the library called.
-static inline bool is_secret_context(uintptr_t *frame) {
+static __attribute__((noinline)) bool walk_tree(uintptr_t *frame) {
     uintptr_t *rbp = (uintptr_t *)frame[0];
     uintptr_t *rsp = frame + 2;
     for (uint32_t node = NODE_ROOT;;) {
@@ -44,4 +45,10 @@ static inline bool is_secret_context(uintptr_t *frame) {
         if (edge->saved_rbp_words)
             rbp = (uintptr_t *)rsp[edge->saved_rbp_words];
     }
+}
+
+static inline bool is_secret_context(uintptr_t *frame) {
+    unsigned verdict = thread.verdict;
+    thread.verdict = VERDICT_NONE;
+    return verdict == VERDICT_NONE ? walk_tree(frame) : verdict == VERDICT_PROTECT;
 }

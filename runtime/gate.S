@@ -58,7 +58,8 @@ function harden_gate
     open_key
     find_thread r12
     mov rsp, fs:[r12 + THREAD_TOP]
-    mov byte ptr fs:[r12 + THREAD_INSIDE], 1
+    // This also drops a verdict that belongs to a call which a signal interrupted.
+    mov qword ptr fs:[r12 + THREAD_INSIDE], 1
     load_entry rbx
 
     mov ecx, FEW_ARGUMENT_BYTES

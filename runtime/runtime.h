@@ -47,9 +47,12 @@ struct gate_frame {
     uintptr_t return_address;
 };
 
+enum { VERDICT_NONE, VERDICT_ORDINARY, VERDICT_PROTECT };
+
 struct thread {
     bool inside;
-    char *top; // Where the next gate starts the protected stack; NULL until the first one.
+    uint8_t verdict; // The heap for the next allocation, if the library's call has named it.
+    char *top;       // Where the next gate starts the protected stack; NULL until the first one.
     struct gate_frame *caller;
     struct heap_cache *cache;          // Lies at the top of the protected stack's mapping.
     struct interruption *interruption; // The newest signal that arrived inside the domain.

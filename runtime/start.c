@@ -22,6 +22,7 @@ AT(sealed, stacks, SEALED_STACKS);
 AT(sealed, stacks_size, SEALED_STACKS_SIZE);
 AT(sealed, biases, SEALED_BIASES);
 AT(thread, inside, THREAD_INSIDE);
+AT(thread, verdict, THREAD_INSIDE + 1);
 AT(thread, top, THREAD_TOP);
 AT(thread, caller, THREAD_CALLER);
 AT(gate_frame, rbp, GATE_FRAME_SIZE);

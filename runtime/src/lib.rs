@@ -31,6 +31,10 @@ pub const STREAMS: &[(&str, &str)] = &[
 pub const LINK_INSIDE_OFFSET: u64 = 0;
 pub const LINK_GATE: u64 = 8;
 
+/// Values of a thread's `verdict`, the byte after its `inside` flag.
+pub const VERDICT_ORDINARY: u8 = 1;
+pub const VERDICT_PROTECT: u8 = 2;
+
 /// What a gate copies of its caller's stack, without and with `many_arguments`.
 pub const FEW_ARGUMENT_BYTES: u32 = 128;
 pub const MANY_ARGUMENT_BYTES: u32 = 1024;

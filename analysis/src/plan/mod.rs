@@ -5,6 +5,7 @@ mod gates;
 mod globals;
 mod heap;
 mod tree;
+mod verdicts;
 mod warnings;
 
 use anyhow::{Result, ensure};
@@ -15,6 +16,7 @@ pub use gates::{Gate, Gates};
 pub use globals::Globals;
 pub use heap::{Heap, Reason, Site};
 pub use tree::{Edge, Next};
+pub use verdicts::Verdict;
 pub use warnings::Warning;
 
 use crate::profile::Place;
@@ -26,6 +28,7 @@ pub struct MemberPlan {
     pub bindings: Vec<Binding>,
     /// PLT slots that lead to another library of the domain, each with its function.
     pub shortcuts: Vec<(Vaddr, Place)>,
+    pub verdicts: Vec<Verdict>,
 }
 
 pub struct Plan {
@@ -38,14 +41,16 @@ pub struct Plan {
 
 impl Plan {
     pub fn make(target: &Target, profile: &Profile) -> Result<Self> {
+        let heap = heap::plan(target, profile);
         let plan_member = |index| {
+            let bindings = bindings::plan(target, index);
             Ok(MemberPlan {
                 gates: gates::plan(target, profile, index)?,
-                bindings: bindings::plan(target, index),
+                verdicts: verdicts::plan(target, &heap.edges, index, &bindings),
+                bindings,
                 shortcuts: bindings::shortcuts(target, index),
             })
         };
-        let heap = heap::plan(target, profile);
         let globals = globals::plan(target, profile);
         ensure!(
             !profile.accesses.is_empty() || !heap.sites.is_empty(),

@@ -7,6 +7,7 @@ use harden_cfg::{BranchKind, Target};
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 
 use super::stubs::{self, Stubs, relative};
+use super::verdicts;
 
 /// Returns the address of the library's `struct links`, and its stubs.
 pub fn enclose(
@@ -19,9 +20,10 @@ pub fn enclose(
     let (image, own) = (&member.image, &plan.members[index]);
     let mut passes = || -> Result<(Vaddr, Stubs)> {
         let links = editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
+        bind_directly(editor, image, &own.bindings)?;
+        verdicts::apply(editor, &own.verdicts, links)?;
         let stubs = stubs::add(editor, image, &own.gates.gates, first_gate, links)?;
         lead_to_stubs(editor, image, &own.gates, &stubs)?;
-        bind_directly(editor, image, &own.bindings)?;
         rename_imports(editor, image, harden_runtime::ALLOCATOR)?;
         if plan.heap.protect_streams {
             rename_imports(editor, image, harden_runtime::STREAMS)?;

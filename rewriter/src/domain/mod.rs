@@ -4,6 +4,7 @@ mod library;
 mod loading;
 mod runtime;
 mod stubs;
+mod verdicts;
 
 use anyhow::Result;
 use harden_analysis::{Plan, Target};

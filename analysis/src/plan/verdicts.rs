@@ -1,0 +1,71 @@
+//! Finds the calls to the allocator's wrappers whose heap does not depend on their own caller.
+//!
+//! Such a call can name its heap, which spares the runtime a walk through the tree. The answer is
+//! the tree's, so a call that is not listed here is only slower.
+
+use std::collections::{HashMap, HashSet};
+
+use harden_cfg::{Branch, BranchKind, StackArguments, Target as Callee};
+use harden_elf::Vaddr;
+
+use super::{Edge, Next};
+use crate::Target;
+use crate::profile::Place;
+
+pub struct Verdict {
+    /// A five-byte call.
+    pub call: Vaddr,
+    /// The wrapper, or its PLT entry.
+    pub callee: Vaddr,
+    pub protect: bool,
+}
+
+pub fn plan(
+    target: &Target,
+    edges: &[Edge],
+    index: usize,
+    bound: &[super::Binding],
+) -> Vec<Verdict> {
+    let member = &target.members[index];
+    let wrappers: HashSet<Place> = target.wrappers().collect();
+    // The stub that names the heap makes a call of its own, and passes on only registers.
+    let takes_registers = |at: &Place| {
+        let owner = &target.members[at.member()];
+        owner.cfg.stack_arguments(&owner.image, at.address()) == StackArguments::Bytes(0)
+    };
+    let simple: HashSet<Place> = wrappers.iter().copied().filter(takes_registers).collect();
+    let names: HashSet<&str> = (target.members.iter().enumerate())
+        .flat_map(|(owner, library)| library.exports().map(move |symbol| (owner, symbol)))
+        .filter(|(owner, symbol)| simple.contains(&Place::new(*owner, symbol.value)))
+        .map(|(_, symbol)| symbol.name.as_str())
+        .collect();
+    let bound: HashMap<Vaddr, Vaddr> = bound.iter().map(|b| (b.branch.at, b.function)).collect();
+    let root: HashMap<Place, Next> = (edges.iter().filter(|edge| edge.node == 0))
+        .filter_map(|edge| Some((edge.place?, edge.next)))
+        .collect();
+
+    let decide = |call: &Branch| {
+        let (BranchKind::Call, Callee::Direct(callee), 5) = (call.kind, call.target, call.len)
+        else {
+            return None;
+        };
+        let calls_wrapper = match member.symbol_behind(call) {
+            Some(symbol) => names.contains(symbol.name.as_str()),
+            None => simple.contains(&Place::new(index, callee)),
+        };
+        if !calls_wrapper || wrappers.contains(&target.function_of(Place::new(index, call.at))?) {
+            return None;
+        }
+        let protect = match root.get(&Place::new(index, call.at + call.len.into())) {
+            None => false,
+            Some(Next::Protect) => true,
+            Some(Next::Node(..)) => return None,
+        };
+        Some(Verdict {
+            call: call.at,
+            callee: bound.get(&call.at).copied().unwrap_or(callee),
+            protect,
+        })
+    };
+    member.cfg.branches().iter().filter_map(decide).collect()
+}

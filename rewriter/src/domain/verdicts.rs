@@ -1,0 +1,75 @@
+//! Sends an allocator call through a stub that tells the runtime which heap it is for.
+//!
+//! ```text
+//! stub:   mov  r11, [links.inside_offset]
+//!         mov  byte fs:[r11 + 1], verdict
+//!         push r11
+//!         call wrapper
+//!         pop  r11
+//!         mov  byte fs:[r11 + 1], 0           ; the wrapper may not have allocated
+//!         ret
+//! ```
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use gimli::write::{Address, CallFrameInstruction, FrameDescriptionEntry};
+use harden_analysis::plan::Verdict;
+use harden_elf::{Access, Editor, Vaddr, function_entry_cie};
+use harden_runtime::{LINK_INSIDE_OFFSET, VERDICT_ORDINARY, VERDICT_PROTECT};
+
+use super::stubs::relative;
+
+const STUB_SIZE: u64 = 32;
+
+fn write_stub(
+    editor: &mut Editor,
+    at: Vaddr,
+    links: Vaddr,
+    callee: Vaddr,
+    protect: bool,
+) -> Result<()> {
+    let set_verdict = |verdict| [0x64, 0x41, 0xc6, 0x43, 0x01, verdict];
+    let mut code = relative(at, &[0x4c, 0x8b, 0x1d], links + LINK_INSIDE_OFFSET)?;
+    code.extend(set_verdict(if protect {
+        VERDICT_PROTECT
+    } else {
+        VERDICT_ORDINARY
+    }));
+    code.extend([0x41, 0x53]);
+    let pushed = code.len() as u32;
+    code.extend(relative(at + pushed.into(), &[0xe8], callee)?);
+    code.extend([0x41, 0x5b]);
+    let popped = code.len() as u32;
+    code.extend(set_verdict(0));
+    code.push(0xc3);
+    editor.patch(at, &code)?;
+
+    let mut unwind = FrameDescriptionEntry::new(Address::Constant(at.0), code.len() as u32);
+    unwind.add_instruction(pushed, CallFrameInstruction::CfaOffset(16));
+    unwind.add_instruction(popped, CallFrameInstruction::CfaOffset(8));
+    Ok(editor.add_unwind(function_entry_cie(), unwind)?)
+}
+
+pub fn apply(editor: &mut Editor, verdicts: &[Verdict], links: Vaddr) -> Result<()> {
+    let mut calls: BTreeMap<(Vaddr, bool), Vec<Vaddr>> = BTreeMap::new();
+    for verdict in verdicts {
+        calls
+            .entry((verdict.callee, verdict.protect))
+            .or_default()
+            .push(verdict.call);
+    }
+    if calls.is_empty() {
+        return Ok(());
+    }
+    let size = calls.len() as u64 * STUB_SIZE;
+    let mut stub = editor.add_section(".harden.sites", Access::Execute, size, STUB_SIZE)?;
+    for ((callee, protect), calls) in calls {
+        write_stub(editor, stub, links, callee, protect)?;
+        for call in calls {
+            editor.patch(call, &relative(call, &[0xe8], stub)?)?;
+        }
+        stub = stub + STUB_SIZE;
+    }
+    Ok(())
+}
