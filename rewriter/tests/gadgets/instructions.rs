@@ -20,11 +20,9 @@ fn real_instructions_can_no_longer_change_pkru() {
     for remedy in [Remedy::Guarded, Remedy::Neutralised] {
         assert!(fixes.iter().any(|fix| fix.remedy == remedy));
     }
-    if !std::fs::read_to_string("/proc/cpuinfo")
-        .unwrap()
-        .contains(" ospke")
-    {
-        return eprintln!("not run: this machine has no protection keys");
+    // SAFETY: allocating a key touches no memory, and no page here carries it.
+    if unsafe { libc::syscall(libc::SYS_pkey_alloc, 0, 0) } < 0 {
+        return eprintln!("skipped: pkey_alloc fails, so this machine has no protection keys");
     }
     let run = |path: &Path, how| succeed(Command::new(path).arg(how));
     for how in ["wrpkru", "xrstor"] {
