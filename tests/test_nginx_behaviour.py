@@ -283,6 +283,8 @@ def test_ocsp_stapling(serve, authority, site, ca, version):
 
 
 def test_dh_parameters(serve, site, ca, tmp_path):
+    if b":DHE-" not in openssl("ciphers"):
+        pytest.skip("this machine's OpenSSL has finite-field Diffie-Hellman turned off for TLS")
     group = tmp_path / "dh.pem"
     openssl("genpkey", "-genparam", "-algorithm=DH", "-pkeyopt=group:ffdhe2048", "-out", group)
     with serve(site(f"ssl_dhparam {group}; ssl_ecdh_curve P-256:ffdhe2048;")) as nginx:
