@@ -5,6 +5,7 @@
 #include "next.h"
 #include "tables.h"
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -99,6 +100,7 @@ void images_start(void);
 void images_lock_globals(void);
 void allocator_start(void);
 void threads_start(void);
+void system_start(void);
 
 // threads.c
 void thread_first_gate(void);
@@ -109,6 +111,7 @@ _Noreturn void jump_inside(const struct jump *jump);
 
 // stop.c
 enum { EXIT_CANNOT_PROTECT = 126 };
+void say(const char *format, va_list arguments);
 _Noreturn void stop_starting(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void stop_running(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void stop_for_violation(uintptr_t instruction, uintptr_t address, bool wrote);

@@ -70,6 +70,7 @@ __attribute__((constructor)) static void start(void) {
     threads_start();
     if (mprotect(&sealed, sizeof sealed, PROT_READ) != 0)
         stop_starting("cannot seal the runtime's settings");
+    system_start();
     handlers_start();
     errno = error;
 }

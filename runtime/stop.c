@@ -1,4 +1,4 @@
-// The runtime's only output: one line on standard error before it ends the process.
+// The runtime's only output: lines on standard error, most of which end the process.
 #include "runtime.h"
 
 #include <dlfcn.h>
@@ -11,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static void say(const char *format, va_list arguments) {
+void say(const char *format, va_list arguments) {
     char line[1024] = "harden: ";
     size_t length = strlen(line);
     vsnprintf(line + length, sizeof line - length - 1, format, arguments);

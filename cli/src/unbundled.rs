@@ -1,0 +1,38 @@
+//! Warnings about sequences in the libraries that an output loads from the system.
+
+use harden_analysis::{Target, shown};
+use harden_elf::Image;
+use harden_gadget_check::{Kind, scan_elf};
+
+const C_LIBRARY: &str = "libc.so.6";
+const DYNAMIC_LINKER: &str = "ld-linux-x86-64.so.2";
+
+/// A line for each library that is neither bundled nor free of unsafe sequences.
+pub fn warnings(target: &Target) -> impl Iterator<Item = String> {
+    let images = target.libraries.iter().map(|library| &library.image);
+    images
+        .filter(|image| target.member_index(image).is_none())
+        // The runtime deals with these two, and names whatever it has to leave in them.
+        .filter(|image| !matches!(image.soname(), Some(C_LIBRARY | DYNAMIC_LINKER)))
+        .filter_map(warning)
+}
+
+fn warning(image: &Image) -> Option<String> {
+    let name = shown(image.path());
+    let findings = match scan_elf(image.bytes()) {
+        Ok(findings) => findings,
+        Err(error) => return Some(format!("{name}: not checked for sequences: {error}")),
+    };
+    let counts = [Kind::Wrpkru, Kind::Xrstor].into_iter().filter_map(|kind| {
+        let unsafe_ones = findings.iter().filter(|f| f.kind == kind && !f.safe);
+        let count = unsafe_ones.count();
+        (count > 0).then(|| format!("{count} {kind}"))
+    });
+    let counts = counts.collect::<Vec<_>>().join(", ");
+    (!counts.is_empty()).then(|| {
+        format!(
+            "{name}: not bundled, and holds unsafe sequences ({counts}) with which reused code \
+             could open the keys; make a copy with `harden degadget`, and load that instead"
+        )
+    })
+}
