@@ -1,14 +1,19 @@
 //! The `harden` command.
 
 mod analyse;
+mod bundle;
+mod degadget;
 mod interrupt;
 mod output;
 mod progress;
 mod protect;
 mod publish;
+mod replace;
 mod report;
 mod scan;
 mod show;
+mod unbundled;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -51,6 +56,10 @@ struct Cli {
 enum Command {
     /// Say what would be protected in a stock file, or what an output or a profile holds
     Show(show::Args),
+    /// Remove the WRPKRU and XRSTOR sequences of one file, and add no runtime
+    Degadget(degadget::Args),
+    /// Check an output again: gates, moved code, sequences, bundled files and their sources
+    Verify(verify::Args),
     /// Count copies of a known secret in a running process
     Scan(scan::Args),
 }
@@ -60,6 +69,8 @@ fn main() -> ExitCode {
     let progress = Progress::new(cli.quiet);
     let result = match (&cli.command, &cli.protect) {
         (Some(Command::Show(args)), None) => show::run(args, &cli.models, cli.format, &progress),
+        (Some(Command::Degadget(args)), None) => degadget::run(args, cli.format, &progress),
+        (Some(Command::Verify(args)), None) => verify::run(args, cli.format),
         (Some(Command::Scan(args)), None) => scan::run(args, cli.format),
         (None, Some(args)) => protect::run(args, &cli.models, cli.format, &progress),
         _ => Err(anyhow::anyhow!(

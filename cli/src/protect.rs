@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
-use harden_analysis::{digest, shown};
+use anyhow::Result;
+use harden_analysis::digest;
 use harden_elf::Image;
-use harden_rewriter::domain::{self, Output};
+use harden_rewriter::domain;
 
 use crate::analyse::{Analysis, analyse};
 use crate::output::{self, Format};
@@ -40,9 +40,7 @@ pub fn run(
     progress.step("Rewriting");
     let Analysis { target, plan, .. } = &analysis;
     let outputs = domain::rewrite(target, plan, &plan_id(&analysis), destination.folder_name())?;
-    outputs
-        .iter()
-        .try_for_each(|file| check_sequences(file, args))?;
+    crate::verify::outputs(target, &outputs)?;
     let report = Report::of_outputs(&analysis, &outputs);
     destination.publish(&outputs, &report)?;
 
@@ -50,6 +48,7 @@ pub fn run(
     for warning in report.warning_lines() {
         progress.warn(&warning);
     }
+    crate::unbundled::warnings(target).for_each(|warning| progress.warn(&warning));
     output::print(format, &report, |out| {
         report.write_summary(out, &args.output)
     })?;
@@ -69,23 +68,4 @@ fn plan_id(
         env!("CARGO_PKG_VERSION").as_bytes(),
     ];
     digest(parts.map(digest).concat().as_bytes())[..PLAN_ID_SIZE].to_owned()
-}
-
-/// The checker shares no code with the pass that it checks.
-fn check_sequences(file: &Output, args: &Args) -> Result<()> {
-    let name = file
-        .name
-        .as_ref()
-        .map_or(args.output.clone(), PathBuf::from);
-    let findings = harden_gadget_check::scan_elf(&file.bytes).with_context(|| shown(&name))?;
-    if let Some(finding) = findings.iter().find(|finding| !finding.safe) {
-        bail!(
-            "{}: an unsafe {} sequence would remain at {:#x}, so nothing was written; \
-             please report this",
-            shown(&name),
-            finding.kind,
-            finding.vaddr
-        );
-    }
-    Ok(())
 }

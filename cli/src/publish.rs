@@ -27,16 +27,26 @@ pub struct Destination {
     mode: u32,
 }
 
-fn is_same_file(a: &Path, b: &Path) -> bool {
+pub fn is_same_file(a: &Path, b: &Path) -> bool {
     let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     identity(a).is_some_and(|first| Some(first) == identity(b))
 }
 
-fn write_file(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+pub fn write_file(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let mut file = File::create_new(path)?;
     file.write_all(bytes)?;
     file.set_permissions(Permissions::from_mode(mode))?;
     file.sync_all()
+}
+
+pub fn staging_folder(parent: &Path, output: &Path) -> Result<tempfile::TempDir> {
+    interrupt::temporary_folder(parent).map_err(|error| {
+        anyhow!(
+            "{}: cannot be written ({}); name a file in a writable folder for -o",
+            shown(output),
+            error.kind()
+        )
+    })
 }
 
 /// Afterwards each path holds what the other held, which for `placed` may be nothing.
@@ -156,13 +166,7 @@ impl Destination {
     }
 
     fn staging_folder(&self) -> Result<tempfile::TempDir> {
-        interrupt::temporary_folder(&self.parent).map_err(|error| {
-            anyhow!(
-                "{}: cannot be written ({}); name a file in a writable folder for -o",
-                shown(&self.output),
-                error.kind()
-            )
-        })
+        staging_folder(&self.parent, &self.output)
     }
 
     pub fn publish(&self, outputs: &[Output], report: &Report) -> Result<()> {

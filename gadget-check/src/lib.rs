@@ -5,6 +5,7 @@
 
 mod mapping;
 mod sequence;
+pub mod verify;
 pub mod xed;
 
 use std::collections::HashMap;

@@ -3,3 +3,4 @@
 pub mod domain;
 pub mod gadgets;
 mod mover;
+mod record;

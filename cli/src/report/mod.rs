@@ -31,6 +31,8 @@ pub struct Report {
     stream_buffers: bool,
     removed_sequences: Vec<Removed>,
     warnings: Vec<Warning>,
+    #[serde(default)]
+    files: Vec<crate::bundle::Written>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -168,6 +170,7 @@ impl Report {
             stream_buffers: plan.heap.protect_streams,
             removed_sequences: Vec::new(),
             warnings: plan.warnings.clone(),
+            files: Vec::new(),
         }
     }
 
@@ -185,6 +188,7 @@ impl Report {
         Self {
             kind: "output".to_owned(),
             removed_sequences: removed.collect(),
+            files: outputs.iter().map(crate::bundle::Written::of).collect(),
             ..Self::of_plan(analysis)
         }
     }

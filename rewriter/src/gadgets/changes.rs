@@ -10,6 +10,7 @@ use super::data::Move;
 use super::sequence::Sequence;
 use super::{Class, Error, Fix, Remedy};
 use crate::mover::Stub;
+use crate::record::Record;
 
 const STUB_SECTION: &str = ".harden.stubs";
 /// In a file page shared with other code, a guarded XRSTOR would be mapped at a second address.
@@ -23,6 +24,8 @@ pub(super) struct Changes {
     pub stubs: Vec<Stub>,
     pub no_execute: Vec<Range<Vaddr>>,
     pub moves: Vec<Move>,
+    /// What the patches replace.
+    pub record: Record,
 }
 
 impl Changes {
@@ -69,9 +72,11 @@ impl Changes {
         for (&at, bytes) in &self.patches {
             editor.patch(at, bytes)?;
         }
+        let mut record = self.record.clone();
         for planned in &self.moves {
-            planned.apply(image, &mut editor)?;
+            planned.apply(image, &mut editor, &mut record)?;
         }
+        record.write(image, &mut editor)?;
         for pages in &self.no_execute {
             editor.remove_execute(pages.clone())?;
         }

@@ -6,7 +6,7 @@ use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
 
 use super::sequence::{self, Sequence};
 use super::{Class, Fix, Remedy, guard};
-use crate::mover::{INT3, Mover, NOP, Rules, Stub};
+use crate::mover::{Mover, NOP, Rules, Stub};
 
 pub(super) const RULES: Rules = Rules {
     pattern_len: sequence::LEN,
@@ -26,7 +26,7 @@ fn substitute(stub: &mut Stub, instruction: &Instruction) -> Option<bool> {
 pub(super) fn erase(mover: &mut Mover, sequence: &Sequence, at: Vaddr) -> Result<Fix, String> {
     if !mover.is_patched(sequence.range()) {
         mover
-            .overwrite(at, vec![INT3])
+            .erase(at)
             .ok_or("the loader writes to the padding that holds it")?;
     }
     Ok(sequence.fix(Class::Padding, Remedy::Overwritten))

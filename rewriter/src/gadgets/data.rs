@@ -15,6 +15,7 @@ use super::references::{Reference, References, Source};
 use super::sequence::Sequence;
 use super::{Class, Error, Remedy};
 use crate::mover::{INT3, displacement, has_computed_jump};
+use crate::record::Record;
 
 pub(super) struct Move {
     region: Range<Vaddr>,
@@ -211,7 +212,12 @@ impl Move {
         })
     }
 
-    pub fn apply(&self, image: &Image, editor: &mut Editor) -> Result<(), Error> {
+    pub fn apply(
+        &self,
+        image: &Image,
+        editor: &mut Editor,
+        record: &mut Record,
+    ) -> Result<(), Error> {
         let Range { start, end } = self.region;
         let refuse = |cause| self.sequences[0].refuse(image, cause);
         let too_far = || refuse("there is no room for its data within 2 GB of the code");
@@ -239,7 +245,9 @@ impl Move {
         let shift = copy - start;
 
         editor.patch(copy, bytes)?;
+        record.data(&self.region, copy);
         for &at in &self.offsets_to_code {
+            record.distance(at);
             let target = word(image, at)
                 .map(|word| at + word as u64)
                 .ok_or_else(too_far)?;
@@ -254,6 +262,9 @@ impl Move {
                     let (at, bytes) =
                         repoint(image, &instruction, target + shift).ok_or_else(too_far)?;
                     editor.patch(at, &bytes)?;
+                    let site = Vaddr(instruction.ip());
+                    let original = image.read(site, instruction.len()).unwrap_or_default();
+                    record.code(site, original, true);
                 }
                 Source::Relocation(relocation) => {
                     editor.set_relative_target(&relocation, target + shift)?
@@ -272,6 +283,7 @@ impl Move {
             .filter_map(|s| s.bytes().find(|at| self.region.contains(at)))
         {
             editor.patch(at, &[INT3])?;
+            record.filler(at, image.read(at, 1).unwrap_or_default());
         }
         Ok(())
     }

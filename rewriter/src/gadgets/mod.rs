@@ -56,12 +56,18 @@ pub enum Error {
 /// Return addresses never change. The runtime's allocation rules depend on that: they name call
 /// chains by the return addresses in the original file.
 pub fn remove_gadgets(image: &Image) -> Result<Degadgeted, Error> {
+    remove_gadgets_except(image, &[])
+}
+
+/// Also keeps the sequences at `gates`, which the caller has proven safe, and the code around them.
+pub fn remove_gadgets_except(image: &Image, gates: &[Vaddr]) -> Result<Degadgeted, Error> {
     let (mut rewritten, mut fixes, mut rounds) = (None, Vec::new(), 0);
     loop {
         let current = rewritten.as_ref().unwrap_or(image);
-        let (spared, found): (Vec<_>, Vec<_>) = sequence::find(current)
-            .into_iter()
-            .partition(|sequence| guard::follows(current, sequence.at));
+        let (spared, found): (Vec<_>, Vec<_>) =
+            sequence::find(current).into_iter().partition(|sequence| {
+                gates.contains(&sequence.at) || guard::follows(current, sequence.at)
+            });
         let Some(first) = found.first() else {
             fixes.sort_by_key(|fix: &Fix| fix.vaddr);
             return Ok(Degadgeted {
@@ -134,6 +140,7 @@ fn plan(image: &Image, found: &[Sequence], spared: &[Sequence]) -> Result<Change
             .fixes
             .push(fix.map_err(|cause| sequence.refuse(image, cause))?);
     }
+    changes.record = mover.record();
     (changes.patches, changes.stubs) = mover.finish();
     Ok(changes)
 }

@@ -16,13 +16,14 @@ mod reencode;
 mod stub;
 mod window;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use harden_cfg::Cfg;
+use harden_cfg::{Cfg, Exit};
 use harden_elf::{Image, Vaddr};
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, OpKind, Register};
 
+use crate::record::Record;
 use stub::Place;
 pub(crate) use stub::Stub;
 pub(crate) use window::has_computed_jump;
@@ -58,6 +59,8 @@ pub(crate) struct Mover<'a> {
     pinned: Vec<Range<Vaddr>>,
     /// Disjoint, by address.
     patches: BTreeMap<Vaddr, Vec<u8>>,
+    /// The patches that replace no instruction.
+    fillers: BTreeSet<Vaddr>,
     stubs: Vec<Stub>,
     next_stub: Vaddr,
 }
@@ -77,9 +80,26 @@ impl<'a> Mover<'a> {
             rules,
             pinned,
             patches: BTreeMap::new(),
+            fillers: BTreeSet::new(),
             stubs: Vec::new(),
             next_stub: base,
         }
+    }
+
+    /// What the changes so far replace. It must be written with them, or they cannot be verified.
+    pub fn record(&self) -> Record {
+        let mut record = Record::default();
+        for (&at, bytes) in &self.patches {
+            let original = self.image.read(at, bytes.len()).unwrap_or_default();
+            match self.fillers.contains(&at) {
+                true => record.filler(at, original),
+                false => record.code(at, original, !self.cfg.is_go_code(at)),
+            }
+        }
+        if let (Some(first), Some(last)) = (self.stubs.first(), self.stubs.last()) {
+            record.stubs(first.start()..last.end());
+        }
+        record
     }
 
     pub fn finish(self) -> (BTreeMap<Vaddr, Vec<u8>>, Vec<Stub>) {
@@ -92,7 +112,14 @@ impl<'a> Mover<'a> {
         last.is_some_and(|(&at, bytes)| at + bytes.len() as u64 > range.start)
     }
 
-    /// Replaces bytes, unless that would leave a forbidden pattern in or next to them.
+    /// Replaces a byte that nothing runs or reads with a trap.
+    pub fn erase(&mut self, at: Vaddr) -> Option<()> {
+        self.overwrite(at, vec![INT3])?;
+        self.fillers.insert(at);
+        Some(())
+    }
+
+    /// Replaces whole instructions, unless that would leave a forbidden pattern in or next to them.
     pub fn overwrite(&mut self, at: Vaddr, bytes: Vec<u8>) -> Option<()> {
         self.commit(vec![(at, bytes)], Vec::new())
     }
@@ -181,7 +208,9 @@ impl<'a> Mover<'a> {
                     let jumps = [jump(freed.start, stubs[1].start())?, onward].concat();
                     patches.push((freed.start, padded(jumps, &freed)));
                 }
-                self.commit(patches, stubs)
+                self.commit(patches, stubs)?;
+                self.fillers.extend(donor.is_empty().then_some(hop));
+                Some(())
             })
         })
     }
@@ -222,6 +251,8 @@ impl<'a> Mover<'a> {
             .iter()
             .find(|i| has_operand_to_split(i) && !self.cfg.unwind().has_exception_table(at(i)))
             .and_then(|instruction| self.cfg.function_containing(at(instruction)))
+            // The verifier proves a register dead by following the code, and reads no jump tables.
+            .filter(|function| function.blocks.iter().all(|b| b.exit != Exit::Table))
             .map(|function| self.cfg.liveness(self.image, function));
         let dead_at = |instruction| {
             let live = liveness

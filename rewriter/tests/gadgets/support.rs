@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use harden_elf::{Image, Vaddr};
+use harden_gadget_check::verify::{Subject, Verdict, verify};
 use harden_rewriter::gadgets::{Fix, Remedy, remove_gadgets};
 
 pub struct Workshop(tempfile::TempDir);
@@ -28,7 +29,7 @@ impl Workshop {
         self.path(name)
     }
 
-    /// Also checks that no unsafe sequence is left, and that a second pass changes nothing.
+    /// Also checks that the result verifies, and that a second pass changes nothing.
     pub fn rewrite(&self, input: &Path, name: &str) -> (PathBuf, Vec<Fix>) {
         let result = remove_gadgets(&Image::open(input).unwrap()).unwrap_or_else(|e| panic!("{e}"));
         let output = self.install(name, &result.bytes);
@@ -39,8 +40,8 @@ impl Workshop {
             .filter(|fix| fix.remedy == Remedy::Guarded)
             .count();
         assert_eq!(sequences(&image).len(), guarded, "{}", input.display());
-        let findings = harden_gadget_check::scan_elf(&result.bytes).unwrap();
-        assert!(findings.iter().all(|finding| finding.safe));
+        let problems = verdict(&result.bytes, Some(&fs::read(input).unwrap())).problems;
+        assert!(problems.is_empty(), "{}: {problems:#?}", input.display());
         let again = remove_gadgets(&image).unwrap();
         assert!(again.fixes.is_empty() && again.bytes == result.bytes);
         (output, result.fixes)
@@ -111,6 +112,15 @@ pub fn symbol(image: &Image, name: &str) -> Vaddr {
         .find(|symbol| symbol.name == name)
         .expect(name)
         .value
+}
+
+pub fn verdict(bytes: &[u8], stock: Option<&[u8]>) -> Verdict {
+    let subject = Subject {
+        bytes,
+        stock,
+        runtime: None,
+    };
+    verify(subject).unwrap()
 }
 
 /// What the independent checker finds, safe or not.

@@ -1,0 +1,165 @@
+//! Whether an output of the main command is still whole, and its libraries still current.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use harden_analysis::{digest, shown};
+use harden_elf::Image;
+use harden_gadget_check::verify::{self, Check, Subject, Verdict, fingerprint};
+use harden_rewriter::domain::{Output, libraries_folder};
+use harden_runtime::SONAME;
+use serde::{Deserialize, Serialize};
+
+use crate::report::{MANIFEST, Report};
+
+/// A file of the output, as the manifest lists it.
+#[derive(Serialize, Deserialize)]
+pub struct Written {
+    /// Its name in the folder of libraries, or `None` for the main output.
+    name: Option<String>,
+    fingerprint: String,
+}
+
+/// The part of the manifest that is checked.
+#[derive(Deserialize)]
+struct Manifest {
+    input: Source,
+    libraries: Vec<Library>,
+    files: Vec<Written>,
+}
+
+#[derive(Deserialize)]
+struct Library {
+    soname: String,
+    source: Source,
+}
+
+#[derive(Deserialize, PartialEq)]
+struct Source {
+    path: PathBuf,
+    sha256: String,
+}
+
+impl Written {
+    pub fn of(output: &Output) -> Self {
+        Self {
+            name: output.name.clone(),
+            // An output that cannot be parsed fails verification, and is never written.
+            fingerprint: fingerprint(&output.bytes).unwrap_or_default(),
+        }
+    }
+}
+
+/// `named` is the main output, or else one of its libraries, and then only those are checked.
+pub fn verify(named: &Image) -> Result<Vec<(PathBuf, Verdict)>> {
+    // Only the runtime itself names no folder, and it lies in that folder.
+    let relative = libraries_folder(named).unwrap_or_default();
+    let folder = harden_elf::origin(named).join(relative);
+    if !folder.join(MANIFEST).try_exists().unwrap_or(true) {
+        return Ok(vec![(folder.join(MANIFEST), missing())]);
+    }
+    let manifest = Manifest::open(&folder)?;
+    let runtime = read(&folder.join(SONAME))?;
+    let mut verdicts = Vec::new();
+    for file in &manifest.files {
+        let path = match &file.name {
+            Some(name) => folder.join(name),
+            None if relative.is_empty() => continue,
+            None => named.path().to_owned(),
+        };
+        let verdict = match read(&path)? {
+            Some(bytes) => manifest.check(file, &path, &bytes, runtime.as_deref())?,
+            None => missing(),
+        };
+        verdicts.push((path, verdict));
+    }
+    Ok(verdicts)
+}
+
+fn missing() -> Verdict {
+    let mut verdict = Verdict::default();
+    let text = "is missing; keep the whole folder of libraries beside the hardened file";
+    verdict.fail(Check::Bundle, text);
+    verdict
+}
+
+/// `None` if no regular file is there. Opening a FIFO would wait for a writer.
+fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    let contents = |file: fs::Metadata| file.is_file().then(|| fs::read(path)).transpose();
+    match fs::metadata(path).and_then(contents) {
+        Ok(bytes) => Ok(bytes),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        Err(error) => bail!(
+            "{}: cannot be read ({error}); check its permissions",
+            shown(path)
+        ),
+    }
+}
+
+impl Manifest {
+    fn open(folder: &Path) -> Result<Self> {
+        let manifest: Self = serde_json::from_value(serde_json::to_value(Report::open(folder)?)?)?;
+        let lists = |name: Option<&str>| manifest.files.iter().any(|f| f.name.as_deref() == name);
+        ensure!(
+            lists(None) && lists(Some(SONAME)),
+            "{}: does not list the output's files; harden the original again",
+            shown(&folder.join(MANIFEST))
+        );
+        Ok(manifest)
+    }
+
+    fn check(
+        &self,
+        file: &Written,
+        path: &Path,
+        bytes: &[u8],
+        runtime: Option<&[u8]>,
+    ) -> Result<Verdict> {
+        let is_unchanged = fingerprint(bytes).is_ok_and(|own| own == file.fingerprint);
+        let library = self.libraries.iter().find(|library| match &file.name {
+            Some(name) => library.soname == *name,
+            None => library.source == self.input,
+        });
+        let (stock, staleness) = match (library, &file.name) {
+            (Some(library), _) => library.source.current()?,
+            // The stock program is only a help in checking, and need not be kept.
+            (None, None) => (self.input.current().unwrap_or_default().0, None),
+            (None, Some(_)) => (None, None),
+        };
+        let subject = Subject {
+            bytes,
+            stock: stock.as_deref(),
+            runtime,
+        };
+        let mut verdict = match verify::verify(subject) {
+            Err(_) if !is_unchanged => Verdict::default(),
+            result => result.with_context(|| shown(path))?,
+        };
+        if !is_unchanged {
+            let text = "is not the file that harden wrote; harden the original again";
+            verdict.fail(Check::Bundle, text);
+        }
+        if let Some(text) = staleness {
+            verdict.fail(Check::Source, text);
+        }
+        Ok(verdict)
+    }
+}
+
+impl Source {
+    /// The file if it is still the same, or else what became of it.
+    fn current(&self) -> Result<(Option<Vec<u8>>, Option<String>)> {
+        let fate = match read(&self.path)? {
+            Some(bytes) if digest(&bytes) == self.sha256 => return Ok((Some(bytes), None)),
+            Some(_) => "has been updated",
+            None => "is gone, so it may have been updated",
+        };
+        let path = self.path.display();
+        let text = format!("its source {path} {fate}; harden the original again");
+        Ok((None, Some(text)))
+    }
+}

@@ -1,0 +1,68 @@
+//! Puts one file in place whole, with its input's mode, or leaves what was there.
+
+use std::fs::{self, Metadata, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use harden_analysis::shown;
+
+use crate::interrupt;
+use crate::publish::{is_same_file, staging_folder, write_file};
+
+const SET_USER: u32 = 0o4000;
+const SET_GROUP: u32 = 0o2000;
+
+pub struct Replacement<'a> {
+    output: &'a Path,
+    input: Metadata,
+    staging: tempfile::TempDir,
+}
+
+impl<'a> Replacement<'a> {
+    /// Finds what would stop the writing before the slow work starts.
+    pub fn check(output: &'a Path, input: &Path) -> Result<Self> {
+        let at = shown(output);
+        ensure!(
+            !is_same_file(input, output),
+            "{at}: is also the input, and inputs are never changed; choose another name for -o"
+        );
+        // `file_name` overlooks a final `/` or `/.`.
+        let whole = output.as_os_str().as_encoded_bytes();
+        let names_file =
+            (output.file_name()).is_some_and(|name| whole.ends_with(name.as_encoded_bytes()));
+        ensure!(
+            names_file && fs::metadata(output).map_or(true, |file| file.is_file()),
+            "{at}: is not a regular file; name a file for -o"
+        );
+        let parent = output.parent().filter(|p| !p.as_os_str().is_empty());
+        Ok(Self {
+            output,
+            input: fs::metadata(input).with_context(|| shown(input))?,
+            staging: staging_folder(parent.unwrap_or(Path::new(".")), output)?,
+        })
+    }
+
+    /// Returns whether a set-ID bit was left out. Under another owner or group, it would grant
+    /// rights that the input did not.
+    pub fn write(self, bytes: &[u8]) -> Result<bool> {
+        let staged = self.staging.path().join("output");
+        let steps = || -> io::Result<bool> {
+            let _uninterrupted = interrupt::hold_off();
+            write_file(&staged, bytes, 0o600)?;
+            let own = fs::metadata(&staged)?;
+            let unless_same = |bit, ours, theirs| if ours == theirs { 0 } else { bit };
+            let foreign = unless_same(SET_USER, own.uid(), self.input.uid())
+                | unless_same(SET_GROUP, own.gid(), self.input.gid());
+            let mode = self.input.mode() & 0o7777;
+            fs::set_permissions(&staged, Permissions::from_mode(mode & !foreign))?;
+            fs::rename(&staged, self.output)?;
+            Ok(mode & foreign != 0)
+        };
+        steps().with_context(|| {
+            let at = shown(self.output);
+            format!("{at}: cannot be written; check the free space and the permissions")
+        })
+    }
+}

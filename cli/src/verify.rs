@@ -1,0 +1,134 @@
+//! `harden verify`, and the same checks on files that are about to be written.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use harden_analysis::{Target, shown};
+use harden_elf::{Image, printable};
+use harden_gadget_check::verify::{Subject, Verdict, verify};
+use harden_rewriter::domain::Output;
+use harden_runtime::{NOTE_PREFIX, SONAME};
+use serde::Serialize;
+
+use crate::bundle;
+use crate::output::{self, Format};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A file that the main command or `degadget` wrote
+    output: PathBuf,
+}
+
+#[derive(Serialize)]
+struct Report {
+    schema: u32,
+    clean: bool,
+    files: Vec<File>,
+}
+
+#[derive(Serialize)]
+struct File {
+    path: String,
+    #[serde(flatten)]
+    verdict: Verdict,
+}
+
+pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
+    let image = Image::open(&args.output)?;
+    let verdicts = if image.version_note(NOTE_PREFIX).is_some() {
+        bundle::verify(&image)?
+    } else {
+        let alone = Subject {
+            bytes: image.bytes(),
+            stock: None,
+            runtime: None,
+        };
+        let verdict = verify(alone).with_context(|| shown(&args.output))?;
+        vec![(args.output.clone(), verdict)]
+    };
+    let files = verdicts.into_iter().map(|(path, verdict)| File {
+        path: path.to_string_lossy().into_owned(),
+        verdict,
+    });
+    let files: Vec<_> = files.collect();
+    let report = Report {
+        schema: 1,
+        clean: files.iter().all(|file| file.verdict.problems.is_empty()),
+        files,
+    };
+    output::print(format, &report, |out| report.write(out))?;
+    Ok(ExitCode::from(u8::from(!report.clean)))
+}
+
+/// Stops a wrong file from being written. `input` names what it was made from.
+pub fn before_writing(input: &Path, subject: Subject) -> Result<()> {
+    let verdict = verify(subject).with_context(|| shown(input))?;
+    if let Some(problem) = verdict.problems.first() {
+        bail!(
+            "{}: its rewritten form fails verification ({}), so nothing was written; \
+             please report this",
+            shown(input),
+            printable(&problem.to_string())
+        );
+    }
+    Ok(())
+}
+
+pub fn outputs(target: &Target, outputs: &[Output]) -> Result<()> {
+    let runtime = outputs.iter().find(|o| o.name.as_deref() == Some(SONAME));
+    outputs.iter().try_for_each(|output| {
+        let stock = match &output.name {
+            None => Some(&target.input),
+            Some(name) => (target.members.iter())
+                .find(|member| member.soname == *name)
+                .map(|member| &member.image),
+        };
+        let subject = Subject {
+            bytes: &output.bytes,
+            stock: stock.map(Image::bytes),
+            runtime: runtime.map(|runtime| &runtime.bytes[..]),
+        };
+        before_writing(stock.map_or(Path::new(SONAME), Image::path), subject)
+    })
+}
+
+impl Report {
+    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        for File { path, verdict } in &self.files {
+            let path = printable(path);
+            for problem in &verdict.problems {
+                writeln!(out, "{path}: {}", printable(&problem.to_string()))?;
+            }
+            if verdict.problems.is_empty() {
+                writeln!(out, "{path}: ok{}", summary(verdict))?;
+            }
+        }
+        let problems = self.files.iter().map(|file| file.verdict.problems.len());
+        match problems.sum() {
+            0 => writeln!(out, "No problems"),
+            count => writeln!(out, "{}", counted(count, "problem")),
+        }
+    }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn summary(verdict: &Verdict) -> String {
+    let counts = [
+        (verdict.gates, "gate"),
+        (verdict.guarded_xrstors, "guarded XRSTOR"),
+        (verdict.stubs, "stub"),
+        (verdict.rewritten_instructions, "rewritten instruction"),
+        (verdict.retargeted_instructions, "retargeted instruction"),
+    ];
+    let parts = counts.iter().filter(|(count, _)| *count > 0);
+    let parts: Vec<_> = parts.map(|&(count, noun)| counted(count, noun)).collect();
+    match parts.is_empty() {
+        true => String::new(),
+        false => format!(" ({})", parts.join(", ")),
+    }
+}

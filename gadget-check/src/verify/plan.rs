@@ -1,0 +1,75 @@
+//! What a hardened file says about its part in a plan, and what the runtime's table says.
+//!
+//! `runtime/tables.h` defines both.
+
+use super::Error;
+use super::loaded::Loaded;
+use super::record::number;
+
+const NOTE_PREFIX: &str = "harden ";
+
+/// The words of `struct links`, by their names in `shapes.rs`.
+pub const LINKS: [(&str, u64); 2] = [("inside_offset", 0), ("gate", 8)];
+pub const VERDICTS: [u64; 2] = [1, 2];
+
+const TABLES_SIZE: u64 = 56;
+/// The size of an image, an index entry and an edge, whose counts open `struct tables`.
+const BEFORE_GATES: [u64; 3] = [64, 2, 12];
+const GATE_SIZE: usize = 8;
+
+pub struct Membership<'a> {
+    pub plan: &'a str,
+    /// The file's number, and the address of its links, or of the runtime's tables.
+    pub image: Option<(u64, u64)>,
+}
+
+pub struct Gate {
+    pub image: u64,
+    pub function: u64,
+}
+
+impl<'a> Membership<'a> {
+    pub fn of(file: &Loaded<'a>) -> Result<Option<Self>, Error> {
+        let Some(note) = file.notes.iter().find_map(|n| n.strip_prefix(NOTE_PREFIX)) else {
+            return Ok(None);
+        };
+        let (plan, image) = match note.split(' ').collect::<Vec<_>>()[..] {
+            ["1", "plan", plan] => (plan, None),
+            ["1", "plan", plan, "image", image, "at", at] => {
+                let image = image.parse().ok().zip(number(at));
+                (plan, Some(image.ok_or(Error::Version)?))
+            }
+            _ => return Err(Error::Version),
+        };
+        Ok(Some(Self { plan, image }))
+    }
+
+    pub fn is_runtime(&self) -> bool {
+        matches!(self.image, Some((0, _)))
+    }
+
+    /// The gates by number, if `runtime` is this plan's.
+    pub fn gates(&self, runtime: &[u8]) -> Option<Vec<Gate>> {
+        let runtime = Loaded::parse(runtime).ok()?;
+        let theirs = Membership::of(&runtime).ok()??;
+        let (0, tables) = theirs.image.filter(|_| theirs.plan == self.plan)? else {
+            return None;
+        };
+        let count = |index: usize| {
+            let word = runtime.array(tables.checked_add(4 * index as u64)?)?;
+            Some(u64::from(u32::from_le_bytes(word)))
+        };
+        let mut offset = TABLES_SIZE;
+        for (index, size) in BEFORE_GATES.into_iter().enumerate() {
+            offset += size * count(index)?;
+        }
+        let bytes = runtime.rest(tables.checked_add(offset)?);
+        let entries = bytes.as_chunks::<GATE_SIZE>().0;
+        let entries = entries.get(..count(BEFORE_GATES.len())? as usize)?;
+        let gates = entries.iter().map(|&[a, b, c, d, image, ..]| Gate {
+            image: image.into(),
+            function: u32::from_le_bytes([a, b, c, d]).into(),
+        });
+        Some(gates.collect())
+    }
+}

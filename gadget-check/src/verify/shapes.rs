@@ -1,0 +1,69 @@
+//! Every shape of code that harden adds. `template.rs` describes the notation.
+
+/// What follows each WRPKRU. Both operands lie in one page of data, which the runtime seals.
+pub const GATE: &[&str] = &[
+    "wrpkru",
+    "and eax, dword ptr [{mask}]",
+    "cmp eax, dword ptr [{expected}]",
+    "jz {end}",
+    "ud2",
+];
+
+/// The one way from a file's stubs into the runtime.
+pub const SHARED_JUMP: &[&str] = &["jmp qword ptr [{gate}]"];
+
+/// What may stand in the code that is added for the domain. Names have these meanings:
+///
+/// | Name | Must be |
+/// |---|---|
+/// | `inside_offset`, `gate` | That word of the file's `struct links` |
+/// | `shared` | The address of a [`SHARED_JUMP`] |
+/// | `number` | One of this file's gates in the runtime's table; the stub stands for its function |
+/// | `function` | That function. Without a `number`, the stub stands for this one |
+/// | `verdict` | The name of a heap |
+pub const STUBS: &[&[&str]] = &[
+    // A way into the domain.
+    &["?endbr64", "mov r11d, {number}", "jmp {shared}"],
+    // The same, for a function that the domain often calls through a pointer.
+    &[
+        "?endbr64",
+        "mov r11, qword ptr [{inside_offset}]",
+        "cmp byte ptr fs:[r11], 0x0",
+        "jnz {function}",
+        "mov r11d, {number}",
+        "jmp {shared}",
+    ],
+    // An allocation that names its heap.
+    &[
+        "mov r11, qword ptr [{inside_offset}]",
+        "mov byte ptr fs:[r11+0x1], {verdict}",
+        "push r11",
+        "call {function}",
+        "pop r11",
+        "mov byte ptr fs:[r11+0x1], 0x0",
+        "ret",
+    ],
+    SHARED_JUMP,
+];
+
+/// Code that may stand among moved instructions, although their original has nothing like it.
+pub struct Inset {
+    /// It counts as the instruction that it wraps, if there is one, and otherwise as nothing.
+    pub code: &'static [&'static str],
+    /// What the code around it must save, or nothing may read again.
+    pub clobbers: &'static [&'static str],
+}
+
+pub const INSETS: &[Inset] = &[
+    // An XRSTOR that cannot load PKRU.
+    Inset {
+        code: &[
+            "and eax, 0xfffffdff",
+            "xrstor*",
+            "test eax, 0x200",
+            "jz {end}",
+            "ud2",
+        ],
+        clobbers: &["rax", "flags"],
+    },
+];

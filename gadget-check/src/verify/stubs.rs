@@ -1,0 +1,113 @@
+//! Checks the code that was added for the domain: each byte is a trap, or part of a known stub.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::loaded::{INT3, Loaded};
+use super::plan::{Gate, LINKS, Membership, VERDICTS};
+use super::template::{self, Match};
+use super::{Check, Verdict, shapes};
+
+/// The function that each stub stands for, by the stub's address.
+pub type Stubs = BTreeMap<u64, u64>;
+
+pub fn check(
+    file: &Loaded,
+    membership: &Membership,
+    runtime: Option<&[u8]>,
+    verdict: &mut Verdict,
+) -> Stubs {
+    let mut stubs = Stubs::new();
+    let Some((image, links)) = membership.image.filter(|_| !membership.is_runtime()) else {
+        return stubs;
+    };
+    let Some(gates) = runtime.and_then(|runtime| membership.gates(runtime)) else {
+        let text = "the runtime of its plan is not there, so its stubs cannot be checked";
+        verdict.fail(Check::Bundle, text);
+        return stubs;
+    };
+    let earlier = verdict.problems.len();
+    let found = find(file, links, verdict);
+    let is_shared = |at: &u64| template::matches(file, *at, shapes::SHARED_JUMP).is_some();
+    let shared: HashSet<_> = (found.iter().filter(|(_, stub)| stub.get("gate").is_some()))
+        .map(|(at, _)| *at)
+        .filter(is_shared)
+        .collect();
+    for (at, stub) in &found {
+        match destination(stub, image, links, &gates, &shared) {
+            Ok(function) => stubs.extend(function.map(|function| (*at, function))),
+            Err(cause) => verdict.fail_at(Check::Stub, *at, cause),
+        }
+    }
+    verdict.stubs = stubs.len();
+
+    let numbers: HashSet<_> = found.iter().filter_map(|(_, s)| s.get("number")).collect();
+    let own = gates.iter().zip(0..).filter(|(g, _)| g.image == image);
+    if verdict.problems.len() == earlier {
+        for (gate, _) in own.filter(|(_, number)| !numbers.contains(number)) {
+            verdict.fail_at(
+                Check::Stub,
+                gate.function,
+                "this function's gate has no stub",
+            );
+        }
+    }
+    stubs
+}
+
+/// The links are the first thing that is added to a file, so all code above them is harden's.
+fn find(file: &Loaded, links: u64, verdict: &mut Verdict) -> Vec<(u64, Match)> {
+    let mut found = Vec::new();
+    let added = (file.segments.iter()).filter(|s| s.is_executable() && s.vaddr > links);
+    for range in added.map(|segment| segment.stored()) {
+        let (mut at, mut is_lost) = (range.start, false);
+        while at < range.end {
+            if file.array(at) == Some([INT3]) {
+                at += 1;
+                continue;
+            }
+            let mut shapes = shapes::STUBS.iter();
+            if let Some(stub) = shapes.find_map(|shape| template::matches(file, at, shape)) {
+                let start = std::mem::replace(&mut at, stub.end);
+                found.push((start, stub));
+                is_lost = false;
+                continue;
+            }
+            if !std::mem::replace(&mut is_lost, true) {
+                verdict.fail_at(Check::Stub, at, "this is not a stub of any known shape");
+            }
+            at += 1;
+        }
+    }
+    found
+}
+
+fn destination(
+    stub: &Match,
+    image: u64,
+    links: u64,
+    gates: &[Gate],
+    shared: &HashSet<u64>,
+) -> Result<Option<u64>, &'static str> {
+    let holds = |name, test: &dyn Fn(u64) -> bool| stub.get(name).is_none_or(test);
+    let is_link = |&(name, offset): &(_, u64)| holds(name, &|at| at.wrapping_sub(links) == offset);
+    if !LINKS.iter().all(is_link) {
+        return Err("the stub reads something other than its link to the runtime");
+    }
+    if !holds("shared", &|at| shared.contains(&at)) {
+        return Err("the stub does not lead to the runtime's gate");
+    }
+    if !holds("verdict", &|verdict| VERDICTS.contains(&verdict)) {
+        return Err("the stub names no heap");
+    }
+    let Some(number) = stub.get("number") else {
+        return Ok(stub.get("function"));
+    };
+    let gate = (gates
+        .get(number as usize)
+        .filter(|gate| gate.image == image))
+    .ok_or("the stub's number is not that of one of this file's gates")?;
+    match holds("function", &|function| function == gate.function) {
+        true => Ok(Some(gate.function)),
+        false => Err("the stub's two paths lead to different functions"),
+    }
+}
