@@ -1,6 +1,7 @@
 //! The `harden` command.
 
 mod analyse;
+mod audit;
 mod bundle;
 mod degadget;
 mod interrupt;
@@ -25,6 +26,7 @@ const EXAMPLES: &str = "\
 Examples:
   harden /usr/sbin/nginx -o nginx.protected
   harden show /usr/sbin/nginx
+  harden audit /usr/lib
   harden scan --pid 1234 --secret file:server.key
 
 Exit status: 0 done or clean, 1 findings, 2 the job could not be done.";
@@ -56,6 +58,8 @@ struct Cli {
 enum Command {
     /// Say what would be protected in a stock file, or what an output or a profile holds
     Show(show::Args),
+    /// Report WRPKRU and XRSTOR sequences in files, folders, packages, archives or a process
+    Audit(audit::Args),
     /// Remove the WRPKRU and XRSTOR sequences of one file, and add no runtime
     Degadget(degadget::Args),
     /// Check an output again: gates, moved code, sequences, bundled files and their sources
@@ -68,6 +72,10 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let progress = Progress::new(cli.quiet);
     let result = match (&cli.command, &cli.protect) {
+        (Some(Command::Audit(args)), None) => audit::run(args, cli.format, &progress),
+        _ if matches!(cli.format, output::Format::Sarif | output::Format::Html) => Err(
+            anyhow::anyhow!("only `harden audit` has that format; give --format text or json"),
+        ),
         (Some(Command::Show(args)), None) => show::run(args, &cli.models, cli.format, &progress),
         (Some(Command::Degadget(args)), None) => degadget::run(args, cli.format, &progress),
         (Some(Command::Verify(args)), None) => verify::run(args, cli.format),

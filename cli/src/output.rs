@@ -11,6 +11,10 @@ pub enum Format {
     #[default]
     Text,
     Json,
+    /// Only for audit
+    Sarif,
+    /// Only for audit
+    Html,
 }
 
 /// Prints `result` as JSON, or through `text`. A reader that has stopped listening is no error.
@@ -21,8 +25,8 @@ pub fn print(
 ) -> Result<()> {
     let mut out = io::stdout().lock();
     let written = match format {
-        Format::Text => text(&mut out),
         Format::Json => writeln!(out, "{}", serde_json::to_string_pretty(result)?),
+        _ => text(&mut out),
     };
     match written.and_then(|()| out.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),

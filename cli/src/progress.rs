@@ -37,9 +37,25 @@ impl Progress {
         }
     }
 
+    /// A step that is too small for a line of its own.
+    pub fn spin(&self, text: impl FnOnce() -> String) {
+        if !self.spinner.is_hidden() {
+            self.spinner.set_message(text());
+        }
+    }
+
+    /// Runs `print` with the spinner out of its way.
+    pub fn above<T>(&self, print: impl FnOnce() -> T) -> T {
+        self.spinner.suspend(print)
+    }
+
     pub fn warn(&self, text: &str) {
-        self.spinner
-            .suspend(|| say(&format!("harden: warning: {text}")));
+        self.above(|| say(&format!("harden: warning: {text}")));
+    }
+
+    /// An error after which the job goes on.
+    pub fn error(&self, text: &str) {
+        self.above(|| say(&format!("harden: {text}")));
     }
 
     pub fn fail(&self, text: &str) {

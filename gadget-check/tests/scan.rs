@@ -89,13 +89,65 @@ fn only_the_exact_gate_is_safe() {
 }
 
 #[test]
-fn only_the_exact_guarded_xrstor_is_safe() {
+fn an_xrstor_is_safe_only_if_bit_9_leads_to_a_trap() {
     let guarded = *b"\x0f\xae\x29\xa9\x00\x02\x00\x00\x74\x02\x0f\x0b";
     assert!(scan_code(&guarded)[0].safe);
-    for index in 2..guarded.len() {
+    // The operand, and where the jump goes if the bit is clear, do not matter.
+    for index in [3, 4, 5, 6, 7, 8, 10, 11] {
         let mut changed = guarded;
         changed[index] ^= 1;
         assert!(!scan_code(&changed)[0].safe, "byte {index}");
+    }
+}
+
+#[test]
+fn erims_xrstor_check_is_safe() {
+    let with = |check: &[u8]| scan_code(&[b"\x0f\xae\x6c\x24\x40", check].concat())[0].safe;
+    assert!(with(b"\x0f\xba\xe0\x09\x73\x02\x0f\x0b"));
+    assert!(with(b"\x0f\xba\xe0\x09\x72\x01\xc3\x0f\x0b"));
+    assert!(!with(b"\x0f\xba\xe0\x08\x73\x02\x0f\x0b"));
+    assert!(!with(b"\x0f\xba\xe0\x09\x72\x02\x0f\x0b"));
+}
+
+#[test]
+fn erims_gate_is_safe_if_a_mismatch_retries_or_ends_the_process() {
+    let with = |loaded: u32, compared: u32, rest: &[u8]| {
+        let (loaded, compared) = (loaded.to_le_bytes(), compared.to_le_bytes());
+        let set_up: &[u8] = b"\x31\xc9\x31\xd2\xb8";
+        scan_code(&[set_up, &loaded, WRPKRU, b"\x3d", &compared, rest].concat())[0].safe
+    };
+    let closed = 0x5555_555c;
+    let cases: [(&[u8], bool); 9] = [
+        (b"\x75\xed", true),
+        (b"\x0f\x85\xe9\xff\xff\xff", true),
+        (b"\x74\x02\x0f\x0b", true),
+        (b"\x74\x07\xb8\xe7\0\0\0\x0f\x05", true),
+        // Another system call, a retry that skips the constant, the wrong way round, and no jump.
+        (b"\x74\x07\xb8\x27\0\0\0\x0f\x05", false),
+        (b"\x75\xf6", false),
+        (b"\x74\xed", false),
+        (b"\x75\x02\x0f\x0b", false),
+        (b"\xc3", false),
+    ];
+    for (rest, is_safe) in cases {
+        assert_eq!(with(closed, closed, rest), is_safe, "{rest:02x?}");
+    }
+    assert!(!with(0, closed, b"\x75\xed"));
+    assert!(!with(0, 0, b"\x75\xed"));
+}
+
+#[test]
+fn finds_a_sequence_across_any_page_boundary_of_a_long_segment() {
+    let size = 0x50_000;
+    for before in 1..WRPKRU.len() {
+        let mut file = elf(&[(RX, 0, 0, size as u64)], &[]);
+        file.resize(size, 0x90);
+        let places: Vec<_> = (0x1000..size).step_by(0x1000).map(|p| p - before).collect();
+        for &place in &places {
+            file[place..][..WRPKRU.len()].copy_from_slice(WRPKRU);
+        }
+        let expected: Vec<_> = places.iter().map(|&place| place as u64).collect();
+        assert_eq!(addresses(&file), expected);
     }
 }
 

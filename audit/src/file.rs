@@ -1,0 +1,104 @@
+//! Audits one file on disk, or standard input.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use harden_gadget_check::{FileSource, inspect};
+use rustix::fs::{Mode, OFlags};
+
+use crate::Options;
+use crate::archive::{self, Format, Outcome};
+use crate::entry::{Entry, Origin};
+
+pub(crate) const STANDARD_INPUT: &str = "-";
+const ARCHIVE_ENDINGS: [&str; 12] = [
+    ".deb", ".udeb", ".ddeb", ".rpm", ".tar", ".tgz", ".txz", ".tbz2", ".tar.gz", ".tar.xz",
+    ".tar.bz2", ".tar.zst",
+];
+
+pub(crate) struct Target {
+    pub origin: Origin,
+    pub path: PathBuf,
+    /// Given on the command line, and so owed an entry whatever it is.
+    pub is_named: bool,
+}
+
+pub(crate) fn audit(target: Target, options: &Options, emit: &mut dyn FnMut(Entry)) {
+    let origin = &target.origin;
+    let is_input = target.is_named && target.path == Path::new(STANDARD_INPUT);
+    let mut entries = 0usize;
+    let mut counted = |entry| {
+        entries += 1;
+        emit(entry);
+    };
+    let outcome = if is_input {
+        Ok(archive::audit(
+            origin,
+            &mut io::stdin().lock(),
+            options,
+            &mut counted,
+        ))
+    } else {
+        read(&target, options, &mut counted)
+    };
+    let Target {
+        origin, is_named, ..
+    } = target;
+    let is_misnamed = || ARCHIVE_ENDINGS.iter().any(|end| origin.path.ends_with(end));
+    emit(match outcome {
+        Err(error) => unreadable(origin, &error),
+        Ok(Outcome::Failed(reason)) => Entry::error(origin, reason),
+        Ok(Outcome::Unsupported(name)) if is_named => Entry::error(
+            origin,
+            format!("{name} is not a format that can be read; unpack it, and audit the folder"),
+        ),
+        Ok(Outcome::Unsupported(name)) => archive::unopened(origin, name),
+        Ok(Outcome::Other) if is_input || is_misnamed() => Entry::error(
+            origin,
+            "should be an archive, but is empty or starts like none; fetch or build it again",
+        ),
+        Ok(_) if entries > 0 || !is_named => return,
+        Ok(Outcome::Read) => Entry::skipped(origin, "holds no ELF file to scan"),
+        Ok(Outcome::Other | Outcome::Blank) => Entry::skipped(
+            origin,
+            "not an ELF program, a library or an archive of them",
+        ),
+    });
+}
+
+fn read(target: &Target, options: &Options, emit: &mut dyn FnMut(Entry)) -> io::Result<Outcome> {
+    let special = || {
+        let reason = "not a regular file or a folder; to audit a stream, pipe it in and name `-`";
+        Ok(Outcome::Failed(reason.into()))
+    };
+    // Opening a device can have effects, and opening a pipe would wait for its writer.
+    if target.is_named && !fs::metadata(&target.path)?.is_file() {
+        return special();
+    }
+    let mut flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    flags.set(OFlags::NOFOLLOW, !target.is_named);
+    let file = File::from(rustix::fs::open(&target.path, flags, Mode::empty())?);
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return special();
+    }
+    let head = archive::read_head(&mut &file)?;
+    if Format::of(&head) == Format::Elf {
+        let size = metadata.len();
+        let result = inspect::elf(&FileSource { file, size });
+        emit(Entry::of(target.origin.clone(), result));
+        return Ok(Outcome::Read);
+    }
+    let mut whole = head.as_slice().chain(BufReader::new(file));
+    Ok(archive::audit(&target.origin, &mut whole, options, emit))
+}
+
+pub(crate) fn unreadable(origin: Origin, error: &io::Error) -> Entry {
+    let fix = match error.kind() {
+        ErrorKind::NotFound | ErrorKind::NotADirectory => "check the path",
+        ErrorKind::PermissionDenied => "run as a user who may read it, or pass --exclude",
+        _ => "repair it, or pass --exclude",
+    };
+    Entry::error(origin, format!("cannot be read: {error}; {fix}"))
+}
