@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.nginx import NGINX, Nginx
 from tests.support.processes import TIMEOUT, run
 from tests.support.testbins import SOURCES, Program, Toy, build, build_library
 
@@ -182,6 +183,18 @@ class TestLoadedLate:
         output = run(*gdb, "--args", loader.path, steps, cwd=loader.folder).decode()
         assert re.search(r"^#0 .*pkey_set .* main ", output, re.MULTILINE | re.DOTALL), output
         assert "in-libc=0\nin-linker=0\n" in output and "exited normally" in output, output
+
+
+@needs_keys
+@pytest.mark.parametrize(("form", "status"), [("stock", 1), ("hardened", 0)])
+def test_the_audit_of_a_running_nginx(harden, hardened, authority, tmp_path, form, status):
+    binary = NGINX if form == "stock" else hardened(NGINX)
+    site = f"server {{ listen @front ssl; {authority.identity('rsa', 'localhost').directives()} }}"
+    with Nginx(binary, tmp_path / "nginx", site) as nginx:
+        for pid in nginx.master, nginx.workers[0]:
+            command = [harden, "audit", "--pid", str(pid)]
+            result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+            assert result.returncode == status, result.stdout + result.stderr
 
 
 def test_a_library_that_is_not_bundled_gets_a_warning(harden, toy, build_host, tmp_path):
