@@ -27,6 +27,7 @@ Examples:
   harden /usr/sbin/nginx -o nginx.protected
   harden show /usr/sbin/nginx
   harden audit /usr/lib
+  harden verify nginx.protected
   harden scan --pid 1234 --secret file:server.key
 
 Exit status: 0 done or clean, 1 findings, 2 the job could not be done.";
