@@ -54,6 +54,7 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
+    return_large_blocks();
     let options = Options {
         exclusions: Exclusions::new(&args.exclusions).map_err(|(glob, error)| {
             anyhow!(
@@ -132,6 +133,13 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
             .with_context(|| format!("{}: cannot write the baseline", shown(&path)))?;
     }
     Ok(ExitCode::from(summary.exit_status()))
+}
+
+/// glibc otherwise raises this threshold as it goes, and each thread then keeps as much memory as
+/// its largest symbol table took.
+fn return_large_blocks() {
+    // SAFETY: this only sets a parameter of the allocator.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20) };
 }
 
 fn shown(path: &Path) -> String {

@@ -1,6 +1,6 @@
 //! An ELF file's headers, and whether it is one that this machine would run.
 
-use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
+use object::elf::{self, FileHeader32, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as Le, ReadRef};
 
@@ -16,8 +16,9 @@ pub(crate) struct Headers<'a> {
 
 impl<'a> Headers<'a> {
     pub fn parse(data: &'a Tables<'a>) -> Result<Self, Error> {
-        let start = data.read_bytes_at(0, size_of::<FileHeader64<Le>>() as u64);
-        if start.is_ok_and(is_foreign) {
+        let sizes = [size_of::<FileHeader64<Le>>(), size_of::<FileHeader32<Le>>()];
+        let start = (sizes.iter()).find_map(|&size| data.read_bytes_at(0, size as u64).ok());
+        if start.is_some_and(is_foreign) {
             return Err(Error::Foreign);
         }
         let file = FileHeader64::<Le>::parse(data)?;
@@ -98,7 +99,7 @@ fn is_foreign(start: &[u8]) -> bool {
     let machine = u16::from_le_bytes([start[18], start[19]]);
     // The kernel does not read the class, so a 64-bit program that lies about it still runs. What
     // it does read is the size of a program header.
-    let has_wide_segments = start[54..56] == [size_of::<ProgramHeader64<Le>>() as u8, 0];
+    let has_wide_segments = start.get(54..56) == Some(&[size_of::<ProgramHeader64<Le>>() as u8, 0]);
     let is_x32 = class == elf::ELFCLASS32 && !has_wide_segments;
     is_sound && (machine != elf::EM_X86_64 || is_x32)
 }

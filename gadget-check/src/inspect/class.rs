@@ -12,8 +12,9 @@ use crate::xed::{self, Instruction};
 
 /// How many instructions are shown on each side of those that hold the sequence.
 const CONTEXT: usize = 3;
-/// A larger size than this is not a function's.
-const LONGEST_SWEEP: u64 = 16 << 20;
+/// A longer range is not decoded from its start, but only around the block that holds the sequence.
+const LONGEST_SWEEP: u64 = 32 << 10;
+const BLOCK: u64 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
@@ -51,7 +52,7 @@ impl Serialize for Class {
 /// A range of code, decoded as far as it is valid.
 #[derive(Default)]
 struct Sweep {
-    range: Range<u64>,
+    vaddr: u64,
     bytes: Vec<u8>,
     /// The offset of each instruction.
     starts: Vec<u32>,
@@ -62,19 +63,49 @@ struct Sweep {
 }
 
 impl Sweep {
-    fn new(code: &Code, range: &Range<u64>) -> io::Result<Self> {
-        let end = range.end.min(range.start.saturating_add(LONGEST_SWEEP));
+    fn new(bytes: &[u8], vaddr: u64) -> Self {
         let mut sweep = Self {
-            range: range.clone(),
-            bytes: code.read(range.start..end)?,
+            vaddr,
+            bytes: bytes.to_vec(),
             ..Self::default()
         };
-        for instruction in xed::sweep(&sweep.bytes, range.start) {
+        for instruction in xed::sweep(bytes, vaddr) {
             sweep.starts.push(sweep.reached as u32);
             sweep.reached += instruction.length();
             sweep.useful += usize::from(!is_filler(&instruction));
         }
-        Ok(sweep)
+        sweep
+    }
+
+    /// Decodes bytes that may start and end inside an instruction. One of the first few is a true
+    /// boundary, so if every way of reading them fails or falls into step, the result is the true
+    /// one. If not, it is empty.
+    fn synchronised(bytes: &[u8], vaddr: u64) -> Self {
+        let mut candidates =
+            (0..xed::MAX_LENGTH.min(bytes.len())).map(|n| (&bytes[n..], vaddr + n as u64));
+        let mut sweeps = candidates.clone().map(|(bytes, at)| Self::new(bytes, at));
+        let Some(sweep) = sweeps.find(Self::is_nearly_whole) else {
+            return Self::default();
+        };
+        let is_boundary = |at: u64| {
+            let offset = at.wrapping_sub(sweep.vaddr) as u32;
+            sweep.starts.binary_search(&offset).is_ok()
+        };
+        let all_agree = candidates.all(|(bytes, at)| {
+            let ends = xed::sweep(bytes, at).map(|instruction| instruction.end());
+            (ends.take_while(|&end| !is_boundary(end))).all(|end| end < vaddr + BLOCK / 2)
+        });
+        if all_agree { sweep } else { Self::default() }
+    }
+
+    fn is_nearly_whole(&self) -> bool {
+        self.bytes.len() - self.reached < xed::MAX_LENGTH
+    }
+
+    fn drop_cut_instruction(&mut self) {
+        if self.is_nearly_whole() {
+            self.bytes.truncate(self.reached);
+        }
     }
 
     /// Data rarely decodes for long. Zero fill at the end may leave part of an instruction.
@@ -84,7 +115,7 @@ impl Sweep {
 
     /// The instructions that hold the sequence and their neighbours; none if it was not reached.
     fn around(&self, vaddr: u64) -> Vec<Instruction> {
-        let offset = vaddr.wrapping_sub(self.range.start) as usize;
+        let offset = vaddr.wrapping_sub(self.vaddr) as usize;
         if offset >= self.reached {
             return Vec::new();
         }
@@ -92,7 +123,7 @@ impl Sweep {
         let first = count_below(offset + 1).saturating_sub(1 + CONTEXT);
         let count = count_below(offset + LENGTH) + CONTEXT - first;
         let start = self.starts[first];
-        let address = self.range.start + u64::from(start);
+        let address = self.vaddr + u64::from(start);
         let instructions = xed::sweep(&self.bytes[start as usize..], address);
         instructions.take(count).collect()
     }
@@ -101,13 +132,40 @@ impl Sweep {
 /// Keeps the last sweep, since the next sequence is often in the same function.
 pub(super) struct Classifier<'a> {
     code: &'a Code<'a>,
+    swept: Range<u64>,
     sweep: Sweep,
 }
 
 impl<'a> Classifier<'a> {
     pub fn new(code: &'a Code) -> Self {
-        let sweep = Sweep::default();
-        Self { code, sweep }
+        Self {
+            code,
+            swept: 0..0,
+            sweep: Sweep::default(),
+        }
+    }
+
+    fn decode(&mut self, range: &Range<u64>, vaddr: u64) -> io::Result<()> {
+        let block = vaddr - vaddr % BLOCK;
+        let is_long = range.end.saturating_sub(range.start) > LONGEST_SWEEP;
+        let wanted = if is_long {
+            range.start.max(block.saturating_sub(BLOCK))..range.end.min(block + 2 * BLOCK)
+        } else {
+            range.clone()
+        };
+        if self.swept != wanted {
+            let bytes = self.code.read(wanted.clone())?;
+            self.sweep = if is_long && wanted.start > range.start {
+                Sweep::synchronised(&bytes, wanted.start)
+            } else {
+                Sweep::new(&bytes, wanted.start)
+            };
+            if wanted.end < range.end {
+                self.sweep.drop_cut_instruction();
+            }
+            self.swept = wanted;
+        }
+        Ok(())
     }
 
     /// The class, and the instructions around the sequence if it is in code.
@@ -123,9 +181,7 @@ impl<'a> Classifier<'a> {
             Contents::Data => return bare(Class::Data),
             Contents::Function(range) | Contents::Unmarked { range, .. } => range,
         };
-        if self.sweep.range != *range {
-            self.sweep = Sweep::new(self.code, range)?;
-        }
+        self.decode(range, vaddr)?;
         let around = self.sweep.around(vaddr);
         let Some(holder) = around.iter().find(|i| holds(i, vaddr)) else {
             return bare(Class::Unknown);

@@ -74,9 +74,10 @@ fn has_executable_stack(headers: &Headers) -> bool {
     }
 }
 
-/// Like ld.so, this finds the dynamic entries by their address and ignores their stated size.
+/// Like ld.so, this finds the dynamic entries by their address and reads up to their end mark.
 fn has_text_relocations(headers: &Headers) -> Result<bool, Error> {
-    let Some(dynamic) = headers.segments_of(elf::PT_DYNAMIC).last() else {
+    let dynamic = headers.segments_of(elf::PT_DYNAMIC);
+    let Some(dynamic) = dynamic.filter(|segment| segment.p_filesz(Le) > 0).last() else {
         return Ok(false);
     };
     let vaddr = dynamic.p_vaddr(Le);

@@ -1,23 +1,19 @@
 //! What a file's tables say is at an address. They only explain a sequence and never hide one, so
 //! a damaged table is treated as a missing one.
 
-use std::cell::OnceCell;
 use std::ops::Range;
 
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable};
 
+use super::frames::Frames;
+use super::go;
 use super::symbols::{self, Symbols};
-use super::{frames, go};
 use crate::Finding;
 use crate::headers::{Headers, has_flag};
 use crate::mapping::PAGE;
 use crate::source::Tables;
-
-/// Symbols and unwind entries can nest, so the one that covers an address is not always the last
-/// that starts before it.
-pub(super) const DEEPEST_NESTING: usize = 64;
 
 pub(super) type Sections<'a> = SectionTable<'a, FileHeader64<Le>, &'a Tables<'a>>;
 
@@ -47,8 +43,7 @@ pub(super) struct Layout<'a> {
     headers: Headers<'a>,
     sections: Sections<'a>,
     symbols: Symbols<'a>,
-    /// Read only for a sequence in code that no symbol covers.
-    frames: OnceCell<Vec<Range<u64>>>,
+    frames: Frames,
 }
 
 impl<'a> Layout<'a> {
@@ -58,7 +53,7 @@ impl<'a> Layout<'a> {
             symbols: Symbols::read(&headers, &sections),
             headers,
             sections,
-            frames: OnceCell::new(),
+            frames: Frames::default(),
         }
     }
 
@@ -132,24 +127,22 @@ impl<'a> Layout<'a> {
         if let Some((range, name)) = go::function_at(&self.headers, &self.sections, at) {
             return (Contents::Function(range), Some(symbols::readable(name)));
         }
-        let frames = (self.frames).get_or_init(|| frames::read(&self.headers, &self.sections));
-        let (earlier, later) = frames.split_at(frames.partition_point(|frame| frame.start <= at));
-        let nearby = earlier.iter().rev().take(DEEPEST_NESTING);
+        let (frame, next_frame) = self.frames.around(&self.headers, &self.sections, at);
         let (previous, next) = self.symbols.around(at);
         let label_from = |start| previous.filter(|s| s.range.is_empty() && s.range.start >= start);
         let name = |label: Option<_>| label.and_then(|label| self.symbols.name(label));
-        if let Some(frame) = nearby.clone().find(|frame| frame.contains(&at)) {
+        if let Some(frame) = frame.as_ref().filter(|frame| frame.contains(&at)) {
             let contents = Contents::Function(frame.clone());
             return (contents, name(label_from(frame.start)));
         }
 
         let entry = self.headers.file.e_entry(Le);
-        let ends = (nearby.map(|frame| frame.end)).chain(previous.map(|s| s.range.end));
-        let last_end = ends.max().filter(|&end| end >= bounds.start);
+        let last_end = frame.map(|f| f.end).max(previous.map(|s| s.range.end));
+        let last_end = last_end.filter(|&end| end >= bounds.start);
         let start = [last_end, Some(entry).filter(|&entry| entry <= at)];
         let start = start.into_iter().flatten().fold(bounds.start, u64::max);
         let end = [
-            later.first().map(|frame| frame.start),
+            next_frame,
             next.map(|symbol| symbol.range.start),
             Some(entry).filter(|&entry| entry > at),
         ];

@@ -6,10 +6,12 @@ use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{Sym, SymbolTable};
 
-use super::layout::{DEEPEST_NESTING, Sections};
+use super::layout::Sections;
 use crate::headers::Headers;
 use crate::source::Tables;
 
+/// Symbols can nest, so the one that covers an address is not always the last to start before it.
+const DEEPEST_NESTING: usize = 64;
 /// A template's name can take pages, and a crafted one can expand without end.
 const LONGEST_NAME: usize = 512;
 
