@@ -1,4 +1,4 @@
-"""Measures hardened nginx against stock. Exits 1 if a target is missed, 2 on failure."""
+"""Measures hardened nginx and the audit. Exits 1 if a target is missed, 2 on failure."""
 
 import argparse
 import os
@@ -8,13 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cpu, footprint, table
+from bench import audit, cpu, footprint, table
 from bench.servers import Testbed
 from tests.support import product
 from tests.support.nginx import NGINX
 from tests.support.processes import SetupError
 
-SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening"]
+SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "audit"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -43,7 +43,8 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.aa or arguments.hardened:
         if conflict := excluded.intersection(arguments.scenarios):
             parser.error(f"{min(conflict)!r} needs a fresh output; leave out --aa and --hardened")
-        arguments.scenarios = arguments.scenarios or [s for s in SCENARIOS if s not in excluded]
+        usual = [name for name in SCENARIOS if name not in {*excluded, "audit"}]
+        arguments.scenarios = arguments.scenarios or usual
     arguments.scenarios = arguments.scenarios or SCENARIOS
     return arguments
 
@@ -66,7 +67,7 @@ def harden(stock: Path, output: Path, *, timed: bool) -> list[table.Row]:
     ]
 
 
-def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+def measure_nginx(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     stock, chosen = arguments.nginx, arguments.scenarios
     hardened = stock if arguments.aa else arguments.hardened
     rows, hardening_rows = [], []
@@ -88,6 +89,16 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     if "size" in chosen:
         rows += map(table.size_row, footprint.file_sizes(stock, hardened))
     return rows + hardening_rows
+
+
+def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+    audit_rows = []
+    # This goes first, because the other scenarios pin the process to one core.
+    if "audit" in arguments.scenarios:
+        progress("measuring: audit")
+        audit_rows = table.audit_rows(audit.measure(product.find_harden(), folder))
+    needs_nginx = set(arguments.scenarios) != {"audit"}
+    return (measure_nginx(arguments, folder) if needs_nginx else []) + audit_rows
 
 
 def describe(arguments: argparse.Namespace) -> str:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from bench import audit
 from bench.cpu import Comparison
 from bench.footprint import CONNECTIONS, Cost, FileSize
 
@@ -11,6 +12,9 @@ MAX_SIZE_RATIO = 1.10
 MAX_FIRST_SECONDS = 120
 MAX_CACHED_SECONDS = 3
 MAX_HARDENING_MB = 2000
+MAX_AUDIT_RATIO = 1.5
+# The peak varies with which large files the threads happen to hold at once.
+MAX_AUDIT_MEMORY_RATIO = 1.5
 
 MISSED = "MISSED"
 
@@ -74,6 +78,26 @@ def hardening_rows(title: str, cost: Cost, max_seconds: int) -> list[Row]:
             verdict=_verdict(value, limit),
         )
         for name, value, limit, unit in figures
+    ]
+
+
+def audit_rows(result: audit.Result) -> list[Row]:
+    ratio = result.audit_seconds / result.cat_seconds
+    return [
+        Row(
+            f"cat, then audit: {result.files:,} files, {result.total_bytes / 1e9:.1f} GB",
+            f"{result.cat_seconds:.2f} s",
+            f"{result.audit_seconds:.2f} s",
+            _change(ratio),
+            _change(MAX_AUDIT_RATIO),
+            _verdict(ratio, MAX_AUDIT_RATIO),
+        ),
+        _bytes_row(
+            f"audit's peak memory: one tree, then {audit.COPIES}",
+            result.peak_bytes,
+            result.peak_bytes_of_copies,
+            MAX_AUDIT_MEMORY_RATIO,
+        ),
     ]
 
 

@@ -108,16 +108,22 @@ for group; do
     case $group in
     build)
         packages ca-certificates gcc g++ libc6-dev binutils make cmake perl zlib1g-dev libssl-dev
+        # XED's build generates its tables.
+        has python3 || packages python3
         rust
         ;;
     demo)
         packages python3 openssl
         nginx
         ;;
-    bench) packages wrk ;;
+    bench) packages time wrk ;;
     test)
         packages curl elfutils gdb git
+        packages chromium lzip rpm time xz-utils zstd
         has go || packages golang-go
+        # Large programs and libraries to remove sequences from.
+        packages libllvm14 libnettle8
+        has node || packages nodejs
         ;;
     lint)
         packages clang-format clang-tidy git

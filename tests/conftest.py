@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import product
+from tests.support.audit import Auditor
 from tests.support.keys import Authority
 
 HARDENING_TIMEOUT = 900
@@ -44,6 +45,12 @@ def hardened(harden, tmp_path_factory):
         return output
 
     return output_of
+
+
+@pytest.fixture
+def audit(harden, tmp_path):
+    """`audit(*arguments)` runs `harden audit` in the test's folder, and gives its JSON report."""
+    return Auditor(harden, tmp_path)
 
 
 @pytest.fixture(scope="session")
