@@ -7,6 +7,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 struct sealed sealed;
 
@@ -36,7 +38,8 @@ uintptr_t random_word(void) {
 }
 
 static void take_key(void) {
-    sealed.key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
+    // The C library's own function fails once `harden degadget` has rewritten it.
+    sealed.key = (int)syscall(SYS_pkey_alloc, 0, PKEY_DISABLE_ACCESS);
     if (sealed.key < 0)
         stop_starting("%s needs a memory protection key, and pkey_alloc failed (%s); run it where "
                       "/proc/cpuinfo lists `ospke` and the call is allowed, or run the original",

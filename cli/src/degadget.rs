@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use harden_analysis::shown;
-use harden_elf::{Image, Vaddr, abi, printable};
+use harden_elf::{Editor, Image, Vaddr, abi, origin, printable};
 use harden_gadget_check::verify::Subject;
-use harden_rewriter::gadgets::{Class, Fix, Remedy, remove_gadgets_except};
+use harden_rewriter::gadgets::{Class, Degadgeted, Fix, Remedy, remove_gadgets_except};
 use serde::Serialize;
 
 use crate::output::{self, Format};
@@ -35,6 +35,8 @@ struct Report {
     /// The addresses of the real instructions, by what became of them.
     guarded: Vec<u64>,
     neutralised: Vec<u64>,
+    /// The `pkey_alloc` system calls that now fail.
+    refused_allocations: Vec<u64>,
     /// The gates and guarded instructions that the input already had.
     kept: Vec<u64>,
 }
@@ -57,8 +59,11 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let found = harden_gadget_check::scan_elf(input.bytes()).with_context(|| shown(&args.input))?;
     let safe = found.iter().filter(|finding| finding.safe);
     let kept: Vec<_> = safe.map(|finding| Vaddr(finding.vaddr)).collect();
-    let clean = remove_gadgets_except(&input, &kept)?;
-    if clean.bytes != input.bytes() || kept.len() < found.len() {
+    let mut clean = remove_gadgets_except(&input, &kept)?;
+    if kept.len() < found.len() || !clean.fixes.is_empty() {
+        if !replacement.is_in(&origin(&input)) {
+            clean = keep_libraries_in_reach(clean, &input, &kept)?;
+        }
         progress.step("Verifying");
         let subject = Subject {
             bytes: &clean.bytes,
@@ -70,7 +75,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let lost_set_id = replacement.write(&clean.bytes)?;
 
     progress.finish();
-    let report = Report::new(args, &input, &clean.fixes, &kept);
+    let report = Report::new(args, &input, &clean, &kept);
     if !report.neutralised.is_empty() {
         progress.warn(&format!(
             "{}: its WRPKRU instructions now do nothing, so it can no longer open or close \
@@ -89,6 +94,25 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     Ok(ExitCode::SUCCESS)
 }
 
+/// In another folder, `$ORIGIN` would no longer lead to the file's libraries.
+fn keep_libraries_in_reach(clean: Degadgeted, input: &Image, kept: &[Vaddr]) -> Result<Degadgeted> {
+    let needed = input.needed().iter().map(String::as_str);
+    let mut paths = needed.chain(input.rpath()).chain(input.runpath());
+    if !paths.any(|path| path.contains("ORIGIN")) {
+        return Ok(clean);
+    }
+    let image = Image::parse(input.path(), clean.bytes)?;
+    let mut editor = Editor::new(&image)?;
+    editor.keep_origin_paths(&origin(input))?;
+    // The tables that have moved may now share a page with code.
+    let again = remove_gadgets_except(&Image::parse(input.path(), editor.finish()?)?, kept)?;
+    Ok(Degadgeted {
+        bytes: again.bytes,
+        fixes: [clean.fixes, again.fixes].concat(),
+        ..clean
+    })
+}
+
 fn symbol_at(image: &Image, at: Vaddr) -> Option<String> {
     let symbols = image.dynamic_symbols().iter().chain(image.static_symbols());
     let mut placed = symbols.filter(|s| s.defined && s.kind != abi::STT_TLS);
@@ -97,7 +121,8 @@ fn symbol_at(image: &Image, at: Vaddr) -> Option<String> {
 }
 
 impl Report {
-    fn new(args: &Args, input: &Image, fixes: &[Fix], kept: &[Vaddr]) -> Self {
+    fn new(args: &Args, input: &Image, clean: &Degadgeted, kept: &[Vaddr]) -> Self {
+        let fixes = &clean.fixes;
         let real = |remedy| {
             let is_wanted = |fix: &&Fix| fix.class == Class::Instruction && fix.remedy == remedy;
             fixes.iter().filter(is_wanted).map(|f| f.vaddr.0).collect()
@@ -117,6 +142,7 @@ impl Report {
             removed_sequences: removed.collect(),
             guarded: real(Remedy::Guarded),
             neutralised: real(Remedy::Neutralised),
+            refused_allocations: clean.refused_allocations.iter().map(|at| at.0).collect(),
             kept: kept.iter().map(|at| at.0).collect(),
         }
     }
@@ -130,6 +156,12 @@ impl Report {
                 out,
                 "{kind} at {vaddr:#x}{place} ({}): {}",
                 fix.class, fix.remedy
+            )?;
+        }
+        for at in &self.refused_allocations {
+            writeln!(
+                out,
+                "pkey_alloc at {at:#x} now fails, as on a machine without keys"
             )?;
         }
         let output = printable(&self.output);

@@ -16,6 +16,7 @@ const SET_GROUP: u32 = 0o2000;
 
 pub struct Replacement<'a> {
     output: &'a Path,
+    folder: &'a Path,
     input: Metadata,
     staging: tempfile::TempDir,
 }
@@ -37,11 +38,17 @@ impl<'a> Replacement<'a> {
             "{at}: is not a regular file; name a file for -o"
         );
         let parent = output.parent().filter(|p| !p.as_os_str().is_empty());
+        let folder = parent.unwrap_or(Path::new("."));
         Ok(Self {
             output,
+            folder,
             input: fs::metadata(input).with_context(|| shown(input))?,
-            staging: staging_folder(parent.unwrap_or(Path::new(".")), output)?,
+            staging: staging_folder(folder, output)?,
         })
+    }
+
+    pub fn is_in(&self, folder: &Path) -> bool {
+        is_same_file(self.folder, folder)
     }
 
     /// Returns whether a set-ID bit was left out. Under another owner or group, it would grant

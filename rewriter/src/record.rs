@@ -21,6 +21,11 @@ impl Record {
         self.bytes(if has_red_zone { "code" } else { "go" }, at, original);
     }
 
+    /// A `pkey_alloc` system call that now fails.
+    pub fn no_keys(&mut self, at: Vaddr, original: &[u8]) {
+        self.bytes("nokeys", at, original);
+    }
+
     /// Bytes that nothing runs or reads any more.
     pub fn filler(&mut self, at: Vaddr, original: &[u8]) {
         self.bytes("filler", at, original);

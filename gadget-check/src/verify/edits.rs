@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::loaded::{INT3, Loaded};
 use super::record::{self, Edit, MovedData, Original};
-use super::{Check, Error, Verdict, equivalence};
+use super::{Check, Error, Verdict, equivalence, shapes, template};
 
 const STUB_SECTION: &[u8] = b".harden.stubs";
 
@@ -30,10 +30,12 @@ pub fn check_and_undo(
     let inherited = inherited.map_or(0, |edits| edits.len());
     for edit in edits.iter().skip(inherited).rev() {
         check_code(file, edit, verdict);
+        check_allocations(file, edit, shapes::NO_KEYS, verdict);
         if undo(file, edit).is_none() {
             let text = "its record of changes names bytes that it does not have";
             verdict.fail(Check::Record, text);
         }
+        check_allocations(file, edit, shapes::KEY_ALLOCATION, verdict);
         for moved in edit.data.iter().filter(|m| !is_copied(file, edit, m)) {
             let start = moved.region.start;
             let text = format!("this is not an inert copy of the data at {start:#x}");
@@ -69,6 +71,15 @@ fn check_code(file: &Loaded, edit: &Edit, verdict: &mut Verdict) {
     }
 }
 
+fn check_allocations(file: &Loaded, edit: &Edit, shape: &[&'static str], verdict: &mut Verdict) {
+    for site in &edit.refused_allocations {
+        if template::matches(file, site.at, shape).is_none_or(|found| found.end != site.end()) {
+            let text = "this is not a `pkey_alloc` that was made to fail";
+            verdict.fail_at(Check::Instruction, site.at, text);
+        }
+    }
+}
+
 fn first_stray_byte(file: &Loaded, range: Range<u64>, reached: &BTreeSet<u64>) -> Option<u64> {
     let mut bytes = range.clone().zip(file.rest(range.start));
     let stray = bytes.find(|&(at, &byte)| byte != INT3 && !reached.contains(&at));
@@ -77,7 +88,7 @@ fn first_stray_byte(file: &Loaded, range: Range<u64>, reached: &BTreeSet<u64>) -
 
 fn undo(file: &mut Loaded, edit: &Edit) -> Option<()> {
     let sites = edit.code.iter().map(|(original, _)| original);
-    for Original { at, bytes } in sites.chain(&edit.fillers) {
+    for Original { at, bytes } in sites.chain(&edit.fillers).chain(&edit.refused_allocations) {
         file.bytes_mut(*at, bytes.len())?.copy_from_slice(bytes);
     }
     for stubs in &edit.stubs {

@@ -36,6 +36,7 @@ pub struct Edit {
     pub number: usize,
     /// Instructions, and how many bytes below rsp they may keep values in.
     pub code: Vec<(Original, u64)>,
+    pub refused_allocations: Vec<Original>,
     pub fillers: Vec<Original>,
     pub data: Vec<MovedData>,
     pub distances: Vec<u64>,
@@ -65,6 +66,7 @@ fn parse(text: &str) -> Option<Edit> {
         match entry.split(' ').collect::<Vec<_>>()[..] {
             ["code", at, bytes] => edit.code.push((original(at, bytes)?, RED_ZONE)),
             ["go", at, bytes] => edit.code.push((original(at, bytes)?, 0)),
+            ["nokeys", at, bytes] => edit.refused_allocations.push(original(at, bytes)?),
             ["filler", at, bytes] => edit.fillers.push(original(at, bytes)?),
             ["data", start, end, copy] => edit.data.push(MovedData {
                 region: range(start, end)?,

@@ -9,6 +9,10 @@ pub const GATE: &[&str] = &[
     "ud2",
 ];
 
+/// The `pkey_alloc` system call, and what replaces it where a WRPKRU was neutralised.
+pub const KEY_ALLOCATION: &[&str] = &["mov eax, 0x14a", "syscall"];
+pub const NO_KEYS: &[&str] = &["mov rax, 0xffffffffffffffe4"];
+
 /// The one way from a file's stubs into the runtime.
 pub const SHARED_JUMP: &[&str] = &["jmp qword ptr [{gate}]"];
 

@@ -8,7 +8,7 @@ use harden_elf::{Access, Cause, Editor, Image, PAGE_SIZE, Vaddr, function_entry_
 
 use super::data::Move;
 use super::sequence::Sequence;
-use super::{Class, Error, Fix, Remedy};
+use super::{Class, Error, Fix, Remedy, keys};
 use crate::mover::Stub;
 use crate::record::Record;
 
@@ -24,6 +24,7 @@ pub(super) struct Changes {
     pub stubs: Vec<Stub>,
     pub no_execute: Vec<Range<Vaddr>>,
     pub moves: Vec<Move>,
+    pub refused_allocations: Vec<Vaddr>,
     /// What the patches replace.
     pub record: Record,
 }
@@ -73,6 +74,10 @@ impl Changes {
             editor.patch(at, bytes)?;
         }
         let mut record = self.record.clone();
+        for &at in &self.refused_allocations {
+            editor.patch(at, &keys::FAILURE)?;
+            record.no_keys(at, &keys::ALLOCATION);
+        }
         for planned in &self.moves {
             planned.apply(image, &mut editor, &mut record)?;
         }

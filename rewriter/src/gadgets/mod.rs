@@ -9,9 +9,12 @@ mod code;
 mod data;
 mod fix;
 mod guard;
+mod keys;
 mod owner;
 mod references;
 mod sequence;
+#[cfg(test)]
+mod stress;
 
 use std::path::PathBuf;
 
@@ -33,6 +36,8 @@ pub struct Degadgeted {
     pub bytes: Vec<u8>,
     /// Sorted by address.
     pub fixes: Vec<Fix>,
+    /// The `pkey_alloc` system calls that now fail, because a WRPKRU was neutralised.
+    pub refused_allocations: Vec<Vaddr>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,6 +67,7 @@ pub fn remove_gadgets(image: &Image) -> Result<Degadgeted, Error> {
 /// Also keeps the sequences at `gates`, which the caller has proven safe, and the code around them.
 pub fn remove_gadgets_except(image: &Image, gates: &[Vaddr]) -> Result<Degadgeted, Error> {
     let (mut rewritten, mut fixes, mut rounds) = (None, Vec::new(), 0);
+    let mut refused_allocations = Vec::new();
     loop {
         let current = rewritten.as_ref().unwrap_or(image);
         let (spared, found): (Vec<_>, Vec<_>) =
@@ -73,6 +79,7 @@ pub fn remove_gadgets_except(image: &Image, gates: &[Vaddr]) -> Result<Degadgete
             return Ok(Degadgeted {
                 bytes: current.bytes().to_vec(),
                 fixes,
+                refused_allocations,
             });
         };
         rounds += 1;
@@ -81,6 +88,7 @@ pub fn remove_gadgets_except(image: &Image, gates: &[Vaddr]) -> Result<Degadgete
         }
         let changes = plan(current, &found, &spared)?;
         fixes.extend(&changes.fixes);
+        refused_allocations.extend(&changes.refused_allocations);
         rewritten = Some(Image::parse(image.path(), changes.write(current)?)?);
     }
 }
@@ -125,7 +133,10 @@ fn plan(image: &Image, found: &[Sequence], spared: &[Sequence]) -> Result<Change
         return Ok(changes);
     }
 
-    let pinned = spared.iter().map(Sequence::surroundings).collect();
+    let allocations = keys::allocations(image, &cfg);
+    let pinned = (spared.iter().map(Sequence::surroundings))
+        .chain(allocations.clone())
+        .collect();
     changes.stub_base = Changes::next_stub_base(image)?;
     let mut mover = Mover::new(image, &cfg, code::RULES, changes.stub_base, pinned);
     for (sequence, at) in padding {
@@ -142,5 +153,14 @@ fn plan(image: &Image, found: &[Sequence], spared: &[Sequence]) -> Result<Change
     }
     changes.record = mover.record();
     (changes.patches, changes.stubs) = mover.finish();
+    // A file that keeps a gate can still open the keys that it allocates.
+    if changes
+        .fixes
+        .iter()
+        .any(|f| f.remedy == Remedy::Neutralised)
+        && spared.iter().all(|sequence| sequence.kind != Kind::Wrpkru)
+    {
+        changes.refused_allocations = allocations.iter().map(|site| site.start).collect();
+    }
     Ok(changes)
 }
