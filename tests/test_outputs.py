@@ -22,51 +22,13 @@ from tests.support.programs import (
     libraries_of,
     loaded_copies,
 )
+from tests.support.sequences import sequences, system_library
 
 CURL = Path("/usr/bin/curl")
 RUNTIME = "libharden-rt.so"
 SONAMES = ["libcrypto.so.3", "libssl.so.3"]
-PAGE = 4096
 
 TAG = lief.ELF.DynamicEntry.TAG
-
-SEQUENCE = re.compile(rb"\x0f(?=\x01\xef|\xae[\x28-\x2f\x68-\x6f\xa8-\xaf])")
-GATE = re.compile(rb"\x0f\x01\xef\x23\x05....\x3b\x05....\x74\x02\x0f\x0b", re.DOTALL)
-GUARDED_XRSTOR = bytes.fromhex("0fae29 a900020000 7402 0f0b")
-
-
-def system_library(soname):
-    return Path(run("cc", f"-print-file-name={soname}").decode().strip()).resolve()
-
-
-def loads(binary):
-    return [s for s in binary.segments if s.type == lief.ELF.Segment.TYPE.LOAD]
-
-
-def sequences(path):
-    """(file offset, kind) for each sequence in the pages that ld.so maps executable."""
-    content, binary = path.read_bytes(), lief.ELF.parse(path)
-    memory, offsets = b"", []
-    end = None
-    for segment in loads(binary):
-        if not segment.has(lief.ELF.Segment.FLAGS.X):
-            continue
-        lead = segment.virtual_address % PAGE
-        first, size = segment.file_offset - lead, -(-(lead + segment.physical_size) // PAGE) * PAGE
-        if segment.virtual_address - lead != end:
-            memory += bytes(PAGE)
-            offsets.append(None)
-        memory += content[first : first + size].ljust(size, b"\0")
-        offsets += range(first, first + size, PAGE)
-        end = segment.virtual_address - lead + size
-
-    def kind(at):
-        if GATE.match(memory, at):
-            return "gate"
-        return "guarded" if memory.startswith(GUARDED_XRSTOR, at) else "unsafe"
-
-    starts = (match.start() for match in SEQUENCE.finditer(memory))
-    return [(offsets[at // PAGE] + at % PAGE, kind(at)) for at in starts]
 
 
 def kinds(path):

@@ -6,3 +6,4 @@ mod planted;
 mod shapes;
 mod support;
 mod system;
+mod tampering;

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Write;
+use std::path::PathBuf;
 use std::process::Command;
 
 use harden_rewriter::gadgets::{Class, Remedy};
@@ -137,27 +138,29 @@ impl Generator {
     }
 }
 
+/// A stripped program with `rounds` cases of each shape.
+pub fn build(workshop: &Workshop, seed: u64, rounds: usize) -> PathBuf {
+    let source = workshop.path("cases.s");
+    let mut generator = Generator {
+        state: seed,
+        far: String::new(),
+    };
+    std::fs::write(&source, generator.program(rounds * SHAPES)).unwrap();
+    let program = workshop.build(
+        &format!("seed-{seed}"),
+        &format!("planted.c {}", source.display()),
+    );
+    succeed(Command::new("strip").arg(&program));
+    program
+}
+
 #[test]
 fn planted_sequences_go_and_results_stay() {
     let (mut classes, mut remedies) = (HashSet::new(), HashSet::new());
     let seeds = std::env::var("HARDEN_TEST_SEEDS").map_or(4, |count| count.parse().unwrap());
     for seed in 0..seeds {
         let workshop = Workshop::new();
-        let source = workshop.path("cases.s");
-        std::fs::write(
-            &source,
-            Generator {
-                state: seed,
-                far: String::new(),
-            }
-            .program(10 * SHAPES),
-        )
-        .unwrap();
-        let program = workshop.build(
-            &format!("seed-{seed}"),
-            &format!("planted.c {}", source.display()),
-        );
-        succeed(Command::new("strip").arg(&program));
+        let program = build(&workshop, seed, 10);
         let (_, fixes) = workshop.rewrite_and_compare(&program);
         classes.extend(fixes.iter().map(|fix| fix.class));
         remedies.extend(fixes.iter().map(|fix| fix.remedy));

@@ -7,7 +7,7 @@ use std::process::Command;
 use harden_elf::{Access, Editor, Image};
 use harden_rewriter::gadgets::{Remedy, remove_gadgets};
 
-use crate::support::{Workshop, succeed};
+use crate::support::{Workshop, succeed, verdict};
 
 #[test]
 fn every_shape_runs_stays_small_and_survives_strip() {
@@ -32,6 +32,9 @@ fn every_shape_runs_stays_small_and_survives_strip() {
         assert!(after <= before + before / 10 + 65536, "{flags}");
         succeed(Command::new("strip").arg(&output));
         assert_eq!(succeed(&mut Command::new(&output)), "1de021e\n", "{flags}");
+        let stripped = verdict(&fs::read(&output).unwrap(), None);
+        assert!(stripped.problems.is_empty(), "{flags}: {stripped:?}");
+        assert!(stripped.rewritten_instructions > 0, "{flags}");
     }
 }
 
