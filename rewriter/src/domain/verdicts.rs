@@ -69,7 +69,7 @@ pub fn apply(editor: &mut Editor, verdicts: &[Verdict], links: Vaddr) -> Result<
         for call in calls {
             editor.patch(call, &relative(call, &[0xe8], stub)?)?;
         }
-        stub = stub + STUB_SIZE;
+        stub += STUB_SIZE;
     }
     Ok(())
 }
