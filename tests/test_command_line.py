@@ -421,7 +421,7 @@ class TestShow:
         for path in earlier, "bin/link", *bundled(earlier):
             assert succeeded(call("show", path)).startswith(f"Hardened from {NGINX}")
             held = json.loads(succeeded(call("show", path, "--format=json")))
-            assert held | {"kind": "plan", "removed_sequences": []} == plan
+            assert held | {"kind": "plan", "removed_sequences": [], "files": []} == plan
 
     def test_an_output_without_its_manifest(self, call, earlier):
         manifest = libraries_of(earlier) / "harden.json"

@@ -11,8 +11,9 @@ import pytest
 
 from tests.support.nginx import NGINX
 from tests.support.processes import TIMEOUT, run
-from tests.support.programs import USES_OPENSSL, build, bundled, libraries_of
+from tests.support.programs import SOURCES, USES_OPENSSL, build, bundled, libraries_of
 from tests.support.sequences import GATE, system_library
+from tests.support.testbins import Toy
 
 RUNTIME = "libharden-rt.so"
 LIBSSL = "libssl.so.3"
@@ -99,6 +100,20 @@ def test_moved_code_is_checked_without_the_stock_program(problems, harden, harde
     assert not problems(output)
     add_one(output, find(output, ".harden.stubs", rb"\xe9(.)"))
     assert problems(output) == {("out", "instruction"), ("out", "bundle")}
+
+
+@pytest.mark.parametrize("cleaned_before", [False, True])
+def test_a_library_may_have_both_stubs_and_moved_code(
+    harden, hardened, call, tmp_path, cleaned_before
+):
+    toy = Toy(tmp_path, hardened, str(SOURCES / "stray.c"), "-Dmain=stray")
+    if cleaned_before:
+        run(harden, "degadget", toy.library, "-o", tmp_path / "clean")
+        (tmp_path / "clean").replace(toy.library)
+    report = json.loads(call(hardened(toy.library, "--model", toy.model), "--format=json").stdout)
+    (library,) = (file for file in report["files"] if file["stubs"])
+    assert report["clean"]
+    assert library["rewritten_instructions"] == (0 if cleaned_before else 1)
 
 
 @pytest.mark.parametrize(
