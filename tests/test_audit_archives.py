@@ -177,6 +177,19 @@ def test_what_is_not_read_is_said(audit, audit_bytes, tmp_path):
     assert audit("-").status == 2
 
 
+def test_zeroes_at_the_start_are_an_empty_archive_or_damage(audit_bytes, program):
+    assert audit_bytes(tar({}), name="a.tar").statuses == {"a.tar": "skipped"}
+    wiped = bytes(512) + tar({"program": program.read_bytes()}, tarfile.GNU_FORMAT)[512:]
+    assert audit_bytes(wiped, name="a.tar").statuses == {"a.tar": "error"}
+    assert audit_bytes(zstd(bytes(17 * MEGABYTE)), name="a.tar.zst").status == 2
+
+
+def test_an_initial_ram_disk(audit_bytes, program, tmp_path):
+    cpio = run("rpm2cpio", build_rpm(program, tmp_path, "w9.gzdio"))
+    result = audit_bytes(cpio + bytes(100) + cpio + zstd(cpio))
+    assert [file["path"] for file in result.files] == ["archive!/usr/bin/program"] * 3
+
+
 def test_names_lead_nowhere(audit_bytes, program, tmp_path, monkeypatch):
     (tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))

@@ -24,28 +24,39 @@ pub(crate) struct Target {
     pub is_named: bool,
 }
 
+impl Target {
+    fn is_input(&self) -> bool {
+        self.is_named && self.path == Path::new(STANDARD_INPUT)
+    }
+
+    fn should_be_archive(&self) -> bool {
+        let has_ending = |ending: &&str| self.origin.path.ends_with(ending);
+        self.is_input() || ARCHIVE_ENDINGS.iter().any(has_ending)
+    }
+
+    fn stream(
+        &self,
+        input: &mut dyn Read,
+        options: &Options,
+        emit: &mut dyn FnMut(Entry),
+    ) -> Outcome {
+        archive::audit(&self.origin, self.should_be_archive(), input, options, emit)
+    }
+}
+
 pub(crate) fn audit(target: Target, options: &Options, emit: &mut dyn FnMut(Entry)) {
-    let origin = &target.origin;
-    let is_input = target.is_named && target.path == Path::new(STANDARD_INPUT);
     let mut entries = 0usize;
     let mut counted = |entry| {
         entries += 1;
         emit(entry);
     };
-    let outcome = if is_input {
-        Ok(archive::audit(
-            origin,
-            &mut io::stdin().lock(),
-            options,
-            &mut counted,
-        ))
+    let outcome = if target.is_input() {
+        Ok(target.stream(&mut io::stdin().lock(), options, &mut counted))
     } else {
         read(&target, options, &mut counted)
     };
-    let Target {
-        origin, is_named, ..
-    } = target;
-    let is_misnamed = || ARCHIVE_ENDINGS.iter().any(|end| origin.path.ends_with(end));
+    let (is_named, should_be_archive) = (target.is_named, target.should_be_archive());
+    let origin = target.origin;
     emit(match outcome {
         Err(error) => unreadable(origin, &error),
         Ok(Outcome::Failed(reason)) => Entry::error(origin, reason),
@@ -54,13 +65,13 @@ pub(crate) fn audit(target: Target, options: &Options, emit: &mut dyn FnMut(Entr
             format!("{name} is not a format that can be read; unpack it, and audit the folder"),
         ),
         Ok(Outcome::Unsupported(name)) => archive::unopened(origin, name),
-        Ok(Outcome::Other) if is_input || is_misnamed() => Entry::error(
+        Ok(Outcome::Other) if should_be_archive => Entry::error(
             origin,
             "should be an archive, but is empty or starts like none; fetch or build it again",
         ),
         Ok(_) if entries > 0 || !is_named => return,
         Ok(Outcome::Read) => Entry::skipped(origin, "holds no ELF file to scan"),
-        Ok(Outcome::Other | Outcome::Blank) => Entry::skipped(
+        Ok(Outcome::Other) => Entry::skipped(
             origin,
             "not an ELF program, a library or an archive of them",
         ),
@@ -91,7 +102,7 @@ fn read(target: &Target, options: &Options, emit: &mut dyn FnMut(Entry)) -> io::
         return Ok(Outcome::Read);
     }
     let mut whole = head.as_slice().chain(BufReader::new(file));
-    Ok(archive::audit(&target.origin, &mut whole, options, emit))
+    Ok(target.stream(&mut whole, options, emit))
 }
 
 pub(crate) fn unreadable(origin: Origin, error: &io::Error) -> Entry {

@@ -32,7 +32,7 @@ impl Allowance {
         self.0
             .set(self.0.get().and_then(|left| left.checked_sub(bytes)));
         if self.is_overdrawn() {
-            return Err(io::Error::other("a header is too large"));
+            return Err(io::Error::other("a header is too large, or is only zeroes"));
         }
         Ok(())
     }

@@ -30,7 +30,6 @@ pub(crate) enum Outcome {
     /// An ELF file or an archive, whose entries have been emitted.
     Read,
     Unsupported(&'static str),
-    Blank,
     Other,
     /// The cause and the fix.
     Failed(String),
@@ -60,6 +59,7 @@ pub(crate) fn unopened(origin: Origin, format: &str) -> Entry {
 
 pub(crate) fn audit(
     origin: &Origin,
+    should_be_archive: bool,
     input: &mut dyn Read,
     options: &Options,
     emit: &mut dyn FnMut(Entry),
@@ -73,6 +73,7 @@ pub(crate) fn audit(
     let level = Level {
         origin: origin.clone(),
         depth: 0,
+        should_be_archive,
     };
     match unpacker.stream(&level, input) {
         _ if allowance.is_overdrawn() => Outcome::Failed(format!(
@@ -89,6 +90,8 @@ pub(crate) fn audit(
 struct Level {
     origin: Origin,
     depth: u32,
+    /// If so, zeroes at its start are an empty or a damaged tar archive, and not some other file.
+    should_be_archive: bool,
 }
 
 impl Level {
@@ -103,7 +106,11 @@ impl Level {
             relative,
             on_disk: outer.on_disk,
         };
-        Self { origin, ..*self }
+        Self {
+            origin,
+            depth: self.depth,
+            should_be_archive: false,
+        }
     }
 
     fn as_package(&self) -> Self {
@@ -125,7 +132,7 @@ impl Unpacker<'_> {
         let input = &mut head.as_slice().chain(input);
         match Format::of(&head) {
             Format::Other => return Ok(Outcome::Other),
-            Format::Blank => return Ok(Outcome::Blank),
+            Format::Blank if !level.should_be_archive => return Ok(Outcome::Other),
             Format::Unsupported(name) => return Ok(Outcome::Unsupported(name)),
             Format::Compressed(compression) => {
                 let inner = self.deeper(level)?;
@@ -133,7 +140,7 @@ impl Unpacker<'_> {
                 return self.stream(&inner, &mut self.allowance.meter(decoder));
             }
             Format::Elf => self.elf(&level.origin, input)?,
-            Format::Tar => tarball::read(self, &self.deeper(level)?, input)?,
+            Format::Tar | Format::Blank => tarball::read(self, &self.deeper(level)?, input)?,
             Format::Cpio => cpio::read(self, &self.deeper(level)?, input)?,
             Format::Deb => packages::deb(self, &self.deeper(level)?.as_package(), input)?,
             Format::Rpm => packages::rpm(self, &self.deeper(level)?.as_package(), input)?,
@@ -149,15 +156,19 @@ impl Unpacker<'_> {
             )));
         }
         Ok(Level {
-            origin: level.origin.clone(),
             depth: level.depth + 1,
+            ..level.clone()
         })
     }
 
     /// A stream that must be an archive.
     fn payload(&mut self, level: &Level, input: &mut dyn Read) -> io::Result<()> {
-        match self.stream(level, input)? {
-            Outcome::Read | Outcome::Blank => Ok(()),
+        let level = Level {
+            should_be_archive: true,
+            ..level.clone()
+        };
+        match self.stream(&level, input)? {
+            Outcome::Read => Ok(()),
             Outcome::Unsupported(name) => Err(refuse(format!(
                 "its contents are in a format that is not read, {name}; \
                  unpack it, and audit the folder"
