@@ -1,7 +1,7 @@
 // The allocator as the domain's libraries and the rest of the process see it.
 //
 // The libraries' imports of malloc and its kin are renamed to the `harden_` functions, which pick a
-// heap by walking the call stack through the plan's tree. The plain names take a protected pointer
+// heap by walking the call stack through the plan's trees. The plain names take a protected pointer
 // from anyone.
 #include "contexts.h"
 #include "heap.h"
@@ -22,17 +22,33 @@ static struct {
     size_t (*size_of)(void *); // NULL if the program's allocator cannot tell.
 } ordinary;
 
-#define CALLER_IS_SECRET() is_secret_context(__builtin_frame_address(0))
+#define FIND_HOME() find_home(__builtin_frame_address(0))
+
+static inline void *labelled(void *object, struct home home) {
+    if (home.site && object)
+        heap_label(object, home.site);
+    return object;
+}
+
+static inline void *allocate(struct home home, size_t size) {
+    return home.is_protected ? labelled(heap_allocate(home.domain, size), home) : malloc(size);
+}
+
+// For an object of either heap, from any level.
+static void *serve(enum service service, void *object, size_t size) {
+    return call_service(service, object, size, heap_domain_of(object));
+}
 
 EXPORT void *harden_malloc(size_t size) {
-    return CALLER_IS_SECRET() ? heap_allocate(size) : malloc(size);
+    return allocate(FIND_HOME(), size);
 }
 
 EXPORT void *harden_calloc(size_t count, size_t size) {
     size_t total;
-    if (!CALLER_IS_SECRET() || __builtin_mul_overflow(count, size, &total))
+    struct home home = FIND_HOME();
+    if (!home.is_protected || __builtin_mul_overflow(count, size, &total))
         return calloc(count, size);
-    return heap_allocate(total);
+    return allocate(home, total);
 }
 
 static bool is_alignment(size_t alignment) {
@@ -40,9 +56,10 @@ static bool is_alignment(size_t alignment) {
 }
 
 EXPORT int harden_posix_memalign(void **result, size_t alignment, size_t size) {
-    if (!is_alignment(alignment) || !CALLER_IS_SECRET())
+    struct home home = FIND_HOME();
+    if (!is_alignment(alignment) || !home.is_protected)
         return posix_memalign(result, alignment, size);
-    void *object = heap_allocate_aligned(alignment, size);
+    void *object = labelled(heap_allocate_aligned(home.domain, alignment, size), home);
     if (object)
         *result = object;
     return object ? 0 : ENOMEM;
@@ -50,12 +67,13 @@ EXPORT int harden_posix_memalign(void **result, size_t alignment, size_t size) {
 
 // Like glibc's, this rounds the alignment up to a valid one.
 EXPORT void *harden_memalign(size_t alignment, size_t size) {
-    if (alignment > PTRDIFF_MAX || !CALLER_IS_SECRET())
+    struct home home = FIND_HOME();
+    if (alignment > PTRDIFF_MAX || !home.is_protected)
         return memalign(alignment, size);
     size_t valid = sizeof(void *);
     while (valid < alignment)
         valid *= 2;
-    return heap_allocate_aligned(valid, size);
+    return labelled(heap_allocate_aligned(home.domain, valid, size), home);
 }
 
 static size_t ordinary_size(void *object) {
@@ -71,33 +89,35 @@ static void free_ordinary(void *object, size_t size) {
 // A library may hand out the address of `free` or `realloc`, so a caller may be outside the domain.
 EXPORT void harden_free(void *object) {
     if (heap_holds(object))
-        thread.inside ? heap_free(object) : (void)call_service(SERVICE_FREE, object, 0);
+        thread.level > heap_domain_of(object) ? heap_free(object)
+                                              : (void)serve(SERVICE_FREE, object, 0);
     else if (object)
         free_ordinary(object, ordinary_size(object));
 }
 
-// A protected object stays protected. An ordinary one is moved here, so that it can be wiped.
+// An object never moves to less protection. An ordinary one is moved here, so that it can be wiped.
 EXPORT void *harden_realloc(void *object, size_t size) {
-    if (heap_holds(object))
-        return call_service(SERVICE_REALLOCATE, object, size);
-    bool secret = CALLER_IS_SECRET();
+    struct home home = FIND_HOME();
     if (!object)
-        return secret ? heap_allocate(size) : malloc(size);
-    size_t old_size = ordinary_size(object);
+        return allocate(home, size);
+    bool is_protected = heap_holds(object);
+    if (is_protected && (!size || home.domain <= heap_domain_of(object)))
+        return serve(SERVICE_REALLOCATE, object, size);
+    size_t old_size = is_protected ? heap_size_of(object) : ordinary_size(object);
     if (!size || old_size == SIZE_MAX ||
-        (!secret && (size <= old_size || old_size > LARGEST_WIPED)))
+        (!home.is_protected && (size <= old_size || old_size > LARGEST_WIPED)))
         return ordinary.realloc(object, size);
-    void *moved = secret ? heap_allocate(size) : malloc(size);
+    void *moved = allocate(home, size);
     if (moved) {
         memcpy(moved, object, size < old_size ? size : old_size);
-        free_ordinary(object, old_size);
+        is_protected ? heap_free(object) : free_ordinary(object, old_size);
     }
     return moved;
 }
 
 void *run_service(enum service service, void *object, size_t size) {
     if (service == SERVICE_END_THREAD)
-        heap_empty_cache();
+        heap_empty_caches();
     else if (service == SERVICE_LOCK)
         heap_lock_again();
     else if (service == SERVICE_JUMP)
@@ -116,7 +136,7 @@ EXPORT void free(void *object) {
     // Looking up the next `free` may itself free an error text, which is then leaked.
     static __thread bool looking __attribute__((tls_model("initial-exec")));
     if (heap_holds(object)) {
-        call_service(SERVICE_FREE, object, 0);
+        serve(SERVICE_FREE, object, 0);
     } else if (next_functions[NEXT_free]) {
         NEXT(free)(object);
     } else if (object && !__atomic_test_and_set(&looking, __ATOMIC_RELAXED)) {
@@ -125,12 +145,12 @@ EXPORT void free(void *object) {
 }
 
 EXPORT void *realloc(void *object, size_t size) {
-    return heap_holds(object) ? call_service(SERVICE_REALLOCATE, object, size)
+    return heap_holds(object) ? serve(SERVICE_REALLOCATE, object, size)
                               : NEXT(realloc)(object, size);
 }
 
 EXPORT size_t malloc_usable_size(void *object) {
-    return heap_holds(object) ? (size_t)call_service(SERVICE_SIZE, object, 0)
+    return heap_holds(object) ? (size_t)serve(SERVICE_SIZE, object, 0)
                               : NEXT(malloc_usable_size)(object);
 }
 

@@ -1,35 +1,49 @@
-// Macros for the code that opens and closes the domain.
+// Macros for the code that opens and closes the domains.
 #include "layout.h"
 
-// Whoever jumps straight to the WRPKRU with another value in eax gets no further than the UD2.
-// `gadget-check` knows a gate by these five instructions. Clobbers eax, ecx and edx.
-.macro write_pkru expected
+// Writes eax, with the domains' bits of a level's state: CLOSED, CONNECTION or OPEN. The program may
+// use other keys itself, so their bits stay. Whoever jumps straight to the WRPKRU with another value
+// gets no further than the UD2; `gadget-check` knows a gate by those five instructions.
+.macro write_pkru state
+    and eax, [rip + sealed + SEALED_OTHER_BITS]
+    or eax, [rip + sealed + \state]
     wrpkru
     and eax, [rip + sealed + SEALED_KEY_BITS]
-    cmp eax, [rip + sealed + \expected]
+    cmp eax, [rip + sealed + \state]
     je .Lwritten\@
     ud2
 .Lwritten\@:
 .endm
 
-// The program may use other keys itself, so only the domain's bits change.
-.macro open_key
+// Clobbers eax, ecx and edx.
+.macro set_keys state
     xor ecx, ecx
     rdpkru
-    and eax, [rip + sealed + SEALED_OTHER_BITS]
-    write_pkru SEALED_OPEN
-.endm
-
-.macro close_key
-    xor ecx, ecx
-    rdpkru
-    and eax, [rip + sealed + SEALED_OTHER_BITS]
-    or eax, [rip + sealed + SEALED_CLOSED]
-    write_pkru SEALED_CLOSED
+    write_pkru \state
 .endm
 
 .macro find_thread register
     mov \register, [rip + thread@gottpoff]
+.endm
+
+// Loads the table's entry for the gate whose number is in r11d. Clobbers r10.
+.macro load_entry entry
+    cmp r11d, [rip + sealed + SEALED_GATE_COUNT]
+    jae unknown_gate
+    mov r11d, r11d
+    mov r10, [rip + sealed + SEALED_GATES]
+    mov \entry, [r10 + 8 * r11]
+.endm
+
+// Leaves the table entry's function in r11, given the entry in \entry. Clobbers r10.
+.macro find_function entry, entry32
+    mov r10, \entry
+    shr r10, 32
+    movzx r10d, r10b
+    mov r11d, \entry32
+    shl r10d, 3
+    add r10, [rip + biases]
+    add r11, [r10]
 .endm
 
 // Tells unwinders that rbp points into a gate's frame.
@@ -44,12 +58,81 @@
     .cfi_offset r15, -56
 .endm
 
-.macro function name
+// Builds a `gate_frame`. All is saved, so that a domain can be left without returning through it.
+.macro push_gate_frame
+    push rbp
+    .cfi_def_cfa_offset 16
+    .cfi_offset rbp, -16
+    mov rbp, rsp
+    .cfi_def_cfa_register rbp
+    push rbx
+    push r12
+    push r13
+    push r14
+    push r15
+    describe_gate_frame
+    push rax
+    push rdx
+    push rcx
+.endm
+
+.macro restore_arguments
+    mov rax, [rbp - 48]
+    mov rdx, [rbp - 56]
+    mov rcx, [rbp - 64]
+.endm
+
+.macro restore_saved_registers
+    mov rbx, [rbp - 8]
+    mov r12, [rbp - 16]
+    mov r13, [rbp - 24]
+    mov r14, [rbp - 32]
+    mov r15, [rbp - 40]
+.endm
+
+.macro pop_gate_frame
+    leave
+    .cfi_def_cfa rsp, 8
+    .irp register, rbp, rbx, r12, r13, r14, r15
+    .cfi_restore \register
+    .endr
+.endm
+
+// Copies the caller's stack arguments to the new stack, given the table entry in rbx. The loop lies
+// between the two labels, if they are given. Clobbers rax, rcx and xmm8.
+.macro copy_arguments start, end
+    mov ecx, FEW_ARGUMENT_BYTES
+    mov eax, MANY_ARGUMENT_BYTES
+    bt rbx, MANY_ARGUMENTS_BIT
+    cmovc ecx, eax
+    sub rsp, rcx
+    xor eax, eax
+    .ifnb \start
+    label \start
+    .endif
+.Lcopy\@:
+    .irp offset, 0, 16, 32, 48, 64, 80, 96, 112
+    movups xmm8, [rbp + 16 + rax + \offset]
+    movaps [rsp + rax + \offset], xmm8
+    .endr
+    sub eax, -128
+    cmp eax, ecx
+    jb .Lcopy\@
+    .ifnb \end
+    label \end
+    .endif
+.endm
+
+.macro label name
     .globl \name
     .hidden \name
+\name:
+.endm
+
+.macro function name
     .type \name, @function
     .p2align 4
-\name:
+    label \name
     .cfi_startproc
 .endm
 

@@ -1,92 +1,42 @@
-// The gate into the domain. A library's stub jumps here with the gate's number in r11d.
+// The outer gate, into the connection domain. A stub jumps here with the gate's number in r11d.
 //
 //      caller's stack                       protected stack
 //     | stack arguments    | --- copied -. |                     |
-//     | return address     |             | +---------------------+ <- thread.top
+//     | return address     |             | +---------------------+ <- the thread's top
 //     | rbp                | <- rbp      `>| stack arguments     |
 //     | rbx, r12 ... r15   |               | return into the gate|
 //     | rax, rdx, rcx      |               | the library's frames|
 //     +--------------------+ <- thread.caller
 //
-// The key is open whenever rsp is on the protected stack, and `thread.inside` is set only then,
-// so a signal may arrive between any two instructions.
+// A key is open whenever rsp is on its stack, and `thread.level` counts it only then, so a signal
+// may arrive between any two instructions.
 #include "domain.inc"
 
-// Leaves the table entry's function in r11, given the entry in \entry. Clobbers r10.
-.macro find_function entry, entry32
-    mov r10, \entry
-    shr r10, 32
-    movzx r10d, r10b
-    mov r11d, \entry32
-    shl r10d, 3
-    add r10, [rip + biases]
-    add r11, [r10]
-.endm
-
-.macro load_entry entry
-    cmp r11d, [rip + sealed + SEALED_GATE_COUNT]
-    jae .Lunknown_gate
-    mov r11d, r11d
-    mov r10, [rip + sealed + SEALED_GATES]
-    mov \entry, [r10 + 8 * r11]
-.endm
-
 function harden_gate
-    .cfi_personality 0x1b, gate_personality
+    .cfi_personality 0x1b, outer_personality
     find_thread r10
-    cmp byte ptr fs:[r10 + THREAD_INSIDE], 0
+    cmp byte ptr fs:[r10 + THREAD_LEVEL], LEVEL_OUTSIDE
     jne .Lalready_inside
-    push rbp
-    .cfi_def_cfa_offset 16
-    .cfi_offset rbp, -16
-    mov rbp, rsp
-    .cfi_def_cfa_register rbp
-    // All of these are saved so that the domain can be left without returning through it.
-    push rbx
-    push r12
-    push r13
-    push r14
-    push r15
-    describe_gate_frame
-    push rax
-    push rdx
-    push rcx
-    cmp qword ptr fs:[r10 + THREAD_TOP], 0
+    push_gate_frame
+    cmp qword ptr fs:[r10 + THREAD_CONNECTION_TOP], 0
     je .Lfirst_gate
 .Lhas_stack:
     mov fs:[r10 + THREAD_CALLER], rsp
-    open_key
+    set_keys SEALED_CONNECTION
     find_thread r12
-    mov rsp, fs:[r12 + THREAD_TOP]
+    mov rsp, fs:[r12 + THREAD_CONNECTION_TOP]
     // This also drops a verdict that belongs to a call which a signal interrupted.
-    mov qword ptr fs:[r12 + THREAD_INSIDE], 1
+    mov qword ptr fs:[r12 + THREAD_LEVEL], LEVEL_CONNECTION
     load_entry rbx
-
-    mov ecx, FEW_ARGUMENT_BYTES
-    mov eax, MANY_ARGUMENT_BYTES
-    bt rbx, MANY_ARGUMENTS_BIT
-    cmovc ecx, eax
-    sub rsp, rcx
-    xor eax, eax
     // Should this run off the end of the caller's stack, the fault handler ends the loop.
-    .globl gate_copy_start, gate_copy_end
-    .hidden gate_copy_start, gate_copy_end
-gate_copy_start:
-    .irp offset, 0, 16, 32, 48, 64, 80, 96, 112
-    movups xmm8, [rbp + 16 + rax + \offset]
-    movaps [rsp + rax + \offset], xmm8
-    .endr
-    sub eax, -128
-    cmp eax, ecx
-    jb gate_copy_start
-gate_copy_end:
-
+    copy_arguments gate_copy_start, gate_copy_end
+    restore_arguments
+    bt rbx, RAISES_BIT
+    jc .Lcall_raised
     find_function rbx, ebx
-    mov rax, [rbp - 48]
-    mov rdx, [rbp - 56]
-    mov rcx, [rbp - 64]
     call r11
 
+.Lreturned:
     mov rsi, rbx
     shr rsi, LENT_BIT
     jnz .Llend
@@ -96,29 +46,45 @@ gate_copy_end:
     call clear_registers
     xor ebx, ebx
 .Lcleared:
-    mov byte ptr fs:[r12 + THREAD_INSIDE], 0
+    mov byte ptr fs:[r12 + THREAD_LEVEL], LEVEL_OUTSIDE
     mov r12, rax
     lea rsp, [rbp - GATE_FRAME_SIZE]
-    close_key
+    set_keys SEALED_CLOSED
     mov rax, r12
     mov rdx, rbx
     mov rbx, [rbp - 8]
     mov r12, [rbp - 16]
     .cfi_remember_state
-    leave
-    .cfi_def_cfa rsp, 8
-    .irp register, rbp, rbx, r12, r13, r14, r15
-    .cfi_restore \register
-    .endr
+    pop_gate_frame
     ret
 
 .Lalready_inside:
+    load_entry r10
+    bt r10, RAISES_BIT
+    jc .Lraise
+    bt r10, LOWERS_BIT
+    jc .Llower
+.Lsame_level:
     load_entry r11
     find_function r11, r11d
     jmp r11
-.Lunknown_gate:
+.Lraise:
+    find_thread r10
+    cmp byte ptr fs:[r10 + THREAD_LEVEL], LEVEL_LONG_TERM
+    jne raising_gate
+    jmp .Lsame_level
+.Llower:
+    find_thread r10
+    cmp byte ptr fs:[r10 + THREAD_LEVEL], LEVEL_CONNECTION
+    jne lowering_gate
+    jmp .Lsame_level
+label unknown_gate
     ud2
     .cfi_restore_state
+
+.Lcall_raised:
+    call raising_gate
+    jmp .Lreturned
 
 .Llend:
     mov rdi, rax
@@ -127,11 +93,7 @@ gate_copy_end:
 
 .Lwide_result:
     mov rbx, rdx
-    movaps [rsp], xmm0
-    movaps [rsp + 16], xmm1
-    call clear_registers
-    movaps xmm0, [rsp]
-    movaps xmm1, [rsp + 16]
+    call clear_registers_but_result
     jmp .Lcleared
 
 .Lfirst_gate:
@@ -157,14 +119,16 @@ gate_copy_end:
     mov rsi, r12
     find_thread r10
     jmp .Lhas_stack
+label outer_gate_end
 end harden_gate
 
 // Clears all that a callee may leave a secret in, except rax. Signal frames and the lazy binder
-// would otherwise write it to ordinary memory.
+// would otherwise write it to memory that is less protected.
 function clear_registers
     .irp register, ecx, edx, esi, edi, r8d, r9d, r10d, r11d
     xor \register, \register
     .endr
+label clear_vectors
     cmp dword ptr [rip + sealed + SEALED_VECTORS], VECTORS_AVX
     jb 2f
     vzeroall
@@ -183,7 +147,17 @@ function clear_registers
     ret
 end clear_registers
 
-function leave_domain
+// Keeps xmm0 and xmm1 too.
+function clear_registers_but_result
+    movups [rsp - 24], xmm0
+    movups [rsp - 40], xmm1
+    call clear_registers
+    movups xmm0, [rsp - 24]
+    movups xmm1, [rsp - 40]
+    ret
+end clear_registers_but_result
+
+function leave_domains
     mov r13, rdi
     mov r14, rsi
     mov r15, rdx
@@ -195,28 +169,24 @@ function leave_domain
     find_thread r10
     mov rbp, fs:[r10 + THREAD_CALLER]
     add rbp, GATE_FRAME_SIZE
-    mov rbx, [rbp - 8]
-    mov r12, [rbp - 16]
-    mov r13, [rbp - 24]
-    mov r14, [rbp - 32]
-    mov r15, [rbp - 40]
-    mov byte ptr fs:[r10 + THREAD_INSIDE], 0
+    restore_saved_registers
+    mov byte ptr fs:[r10 + THREAD_LEVEL], LEVEL_OUTSIDE
     leave
-    close_key
+    set_keys SEALED_CLOSED
     jmp r11
-end leave_domain
+end leave_domains
 
-function close_domain
-    close_key
+function close_domains
+    set_keys SEALED_CLOSED
     ret
-end close_domain
+end close_domains
 
 function call_service
-    xor r11d, r11d
+    mov r11d, ecx
     jmp harden_gate
 end call_service
 
     .section .data.rel.ro, "aw"
     .p2align 3
-biases:
+label biases
     .quad sealed + SEALED_BIASES

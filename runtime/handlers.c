@@ -32,12 +32,17 @@ struct kernel_action {
     unsigned long mask;
 };
 
+// The runtime sees these whether or not the program has a handler.
+static bool is_watched(int number) {
+    return number == SIGSEGV || (number == SIGTRAP && sealed.log_name);
+}
+
 handler_function *handler_for(int number) {
     return __atomic_load_n(&handlers[number].function, __ATOMIC_ACQUIRE);
 }
 
 bool handler_gets_info(int number) {
-    return handlers[number].flags & SA_SIGINFO || number == SIGSEGV;
+    return handlers[number].flags & SA_SIGINFO || is_watched(number);
 }
 
 unsigned long handler_mask(int number) {
@@ -58,7 +63,7 @@ static void *stand_in(int number, void *handler, unsigned long mask, unsigned lo
     if (is_entry(handler))
         return handler;
     if (!is_function(handler))
-        return number == SIGSEGV && handler == SIG_DFL ? (void *)default_signal_entry : handler;
+        return is_watched(number) && handler == SIG_DFL ? (void *)default_signal_entry : handler;
     handlers[number].mask = mask;
     handlers[number].flags = flags;
     __atomic_store_n(&handlers[number].function, handler, __ATOMIC_RELEASE);
@@ -85,7 +90,7 @@ void handlers_adopt(int number) {
         action.function = handler_for(number);
     action.function = stand_in(number, action.function, action.mask, action.flags);
     action.mask = ALL_SIGNALS;
-    if (number == SIGSEGV)
+    if (is_watched(number))
         action.flags |= SA_SIGINFO;
     syscall(SYS_rt_sigaction, number, &action, NULL, sizeof action.mask);
 }
@@ -101,7 +106,7 @@ EXPORT int sigaction(int number, const struct sigaction *action, struct sigactio
             stand_in(number, action->sa_sigaction, action->sa_mask.__val[0], action->sa_flags);
         if (is_entry(ours.sa_sigaction))
             ours.sa_mask.__val[0] = ALL_SIGNALS;
-        if (number == SIGSEGV)
+        if (is_watched(number))
             ours.sa_flags |= SA_SIGINFO;
     }
     if (NEXT(sigaction)(number, action ? &ours : NULL, old) != 0) {
@@ -109,7 +114,7 @@ EXPORT int sigaction(int number, const struct sigaction *action, struct sigactio
         return -1;
     }
     if (old) {
-        if (number == SIGSEGV && !(old->sa_sigaction == signal_entry && before.flags & SA_SIGINFO))
+        if (is_watched(number) && !(old->sa_sigaction == signal_entry && before.flags & SA_SIGINFO))
             old->sa_flags &= ~SA_SIGINFO;
         if (is_our_mask(old->sa_mask.__val[0]))
             old->sa_mask.__val[0] = old->sa_sigaction == default_signal_entry ? 0 : before.mask;
@@ -145,9 +150,10 @@ OLDER_INTERFACE(__sysv_signal) // NOLINT(bugprone-reserved-identifier): `signal`
 OLDER_INTERFACE(sigset)
 
 void handlers_start(void) {
-    for (int number = 1; number < NSIG; number++)
+    for (int number = 1; number < NSIG; number++) {
         handlers_adopt(number);
-    struct sigaction action;
-    sigaction(SIGSEGV, NULL, &action);
-    sigaction(SIGSEGV, &action, NULL);
+        struct sigaction action;
+        if (is_watched(number) && sigaction(number, NULL, &action) == 0)
+            sigaction(number, &action, NULL);
+    }
 }

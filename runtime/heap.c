@@ -1,6 +1,7 @@
-// The heap is one reservation, cut into slots. A run of slots is a chunk: it holds objects of one
+// Each heap is one reservation, cut into slots. A run of slots is a chunk: it holds objects of one
 // size class, or one large object, and ends in a guard page. Free objects are all zeros but for a
-// link and a mark. A second reservation of the same size follows, for what `heap_lend` copies.
+// link and a mark. After the heaps comes a reservation of the same size, for what `heap_lend`
+// copies.
 #include "heap.h"
 
 #include <errno.h>
@@ -18,7 +19,7 @@ enum {
     SHARE_OF_ADDRESS_LIMIT = 8,
 };
 
-#define RESERVATION ((size_t)128 << 30)
+#define RESERVATION ((size_t)192 << 30)
 
 enum kind { UNUSED, RESERVED, LARGE, FIRST_CLASS };
 
@@ -33,7 +34,7 @@ struct free_object {
     uintptr_t mark;
 };
 
-// Lies at the start of the heap, under the key.
+// Lies at the start of a heap, under its key.
 struct records {
     struct class {
         struct free_list free;
@@ -46,7 +47,11 @@ struct records {
     struct slot slots[];
 };
 
-#define RECORDS ((struct records *)sealed.heap)
+static char *start_of(enum domain domain) {
+    return sealed.heaps + domain * sealed.heap_size;
+}
+
+#define RECORDS ((struct records *)start_of(domain))
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
@@ -65,7 +70,8 @@ static size_t class_size(unsigned class) {
 }
 
 static struct slot *slot_of(const void *object) {
-    return &RECORDS->slots[((const char *)object - sealed.heap) / SLOT];
+    enum domain domain = heap_domain_of(object);
+    return &RECORDS->slots[((const char *)object - start_of(domain)) / SLOT];
 }
 
 static size_t records_size(void) {
@@ -77,7 +83,7 @@ static size_t usable_size(size_t slots) {
     return slots * SLOT - PAGE;
 }
 
-static size_t find_unused(size_t count, size_t alignment) {
+static size_t find_unused(enum domain domain, size_t count, size_t alignment) {
     struct records *records = RECORDS;
     if (!records->lowest_unused)
         records->lowest_unused = records_size() / SLOT + 1;
@@ -85,7 +91,7 @@ static size_t find_unused(size_t count, size_t alignment) {
         records->lowest_unused++;
     size_t run = 0;
     for (size_t i = records->lowest_unused; i < sealed.heap_size / SLOT - 1; i++) {
-        bool fits = run || (uintptr_t)(sealed.heap + i * SLOT) % alignment == 0;
+        bool fits = run || (uintptr_t)(start_of(domain) + i * SLOT) % alignment == 0;
         run = fits && records->slots[i].kind == UNUSED ? run + 1 : 0;
         if (run == count)
             return i + 1 - count;
@@ -93,10 +99,10 @@ static size_t find_unused(size_t count, size_t alignment) {
     return 0;
 }
 
-static char *make_chunk(size_t count, unsigned kind, size_t alignment) {
-    size_t first = find_unused(count, alignment);
-    char *chunk = sealed.heap + first * SLOT;
-    if (!first || !pages_protect(chunk, usable_size(count))) {
+static char *make_chunk(enum domain domain, size_t count, unsigned kind, size_t alignment) {
+    size_t first = find_unused(domain, count, alignment);
+    char *chunk = start_of(domain) + first * SLOT;
+    if (!first || !pages_protect(domain, chunk, usable_size(count))) {
         errno = ENOMEM;
         return NULL;
     }
@@ -109,18 +115,20 @@ static char *make_chunk(size_t count, unsigned kind, size_t alignment) {
     return chunk;
 }
 
-static void *allocate_large(size_t size, size_t alignment) {
+static void *allocate_large(enum domain domain, size_t size, size_t alignment) {
     if (size >= sealed.heap_size) {
         errno = ENOMEM;
         return NULL;
     }
     pthread_mutex_lock(&mutex);
-    void *chunk = make_chunk((size + PAGE + SLOT - 1) / SLOT, LARGE, alignment);
+    void *chunk = make_chunk(domain, (size + sealed.label_sizes[domain] + PAGE + SLOT - 1) / SLOT,
+                             LARGE, alignment);
     pthread_mutex_unlock(&mutex);
     return chunk;
 }
 
 static void free_large(void *object, struct slot *slot) {
+    enum domain domain = heap_domain_of(object);
     size_t count = slot->chunk_slots;
     size_t first = slot - RECORDS->slots;
     pages_release(object, usable_size(count));
@@ -141,12 +149,12 @@ static void move_objects(struct free_list *to, struct free_list *from, size_t co
     }
 }
 
-static void *carve(unsigned index) {
+static void *carve(enum domain domain, unsigned index) {
     struct class *class = &RECORDS->classes[index];
     size_t size = class_size(index);
     if (class->unused_size < size) {
         size_t slots = class->chunk_slots ? class->chunk_slots : 1;
-        char *chunk = make_chunk(slots, FIRST_CLASS + index, PAGE);
+        char *chunk = make_chunk(domain, slots, FIRST_CLASS + index, PAGE);
         if (!chunk)
             return NULL;
         class->unused = chunk;
@@ -166,34 +174,42 @@ static void *take(struct free_list *list) {
     return object;
 }
 
-static __attribute__((noinline)) void *refill(struct free_list *list, unsigned class) {
+static __attribute__((noinline)) void *refill(enum domain domain, struct free_list *list,
+                                              unsigned class) {
     pthread_mutex_lock(&mutex);
     move_objects(list, &RECORDS->classes[class].free, CACHED_BYTES / 4 / class_size(class) + 1);
-    void *object = list->first ? take(list) : carve(class);
+    void *object = list->first ? take(list) : carve(domain, class);
     pthread_mutex_unlock(&mutex);
     return object;
 }
 
-void *heap_allocate(size_t size) {
-    if (size > LARGEST_SMALL)
-        return allocate_large(size, PAGE);
+static bool is_small(enum domain domain, size_t size) {
+    return size <= LARGEST_SMALL - sealed.label_sizes[domain];
+}
+
+static inline void *allocate_block(enum domain domain, size_t size) {
     unsigned class = class_for(size);
-    struct free_list *list = &thread.cache->lists[class];
-    return list->first ? take(list) : refill(list, class);
+    struct free_list *list = &thread.caches[domain]->lists[class];
+    return list->first ? take(list) : refill(domain, list, class);
 }
 
-// Chunks start on a page, so an object whose size is a power of two is aligned to it, up to a page.
-void *heap_allocate_aligned(size_t alignment, size_t size) {
-    if (alignment > PAGE || size > LARGEST_SMALL)
-        return allocate_large(size, alignment);
-    while (alignment < size)
+void *heap_allocate(enum domain domain, size_t size) {
+    return is_small(domain, size) ? allocate_block(domain, size + sealed.label_sizes[domain])
+                                  : allocate_large(domain, size, PAGE);
+}
+
+// Chunks start on a page, so a block whose size is a power of two is aligned to it, up to a page.
+void *heap_allocate_aligned(enum domain domain, size_t alignment, size_t size) {
+    if (alignment > PAGE || !is_small(domain, size))
+        return allocate_large(domain, size, alignment);
+    while (alignment < size + sealed.label_sizes[domain])
         alignment *= 2;
-    return heap_allocate(alignment);
+    return allocate_block(domain, alignment);
 }
 
-static __attribute__((noinline)) void give_back(unsigned class, size_t count) {
+static __attribute__((noinline)) void give_back(enum domain domain, unsigned class, size_t count) {
     pthread_mutex_lock(&mutex);
-    move_objects(&RECORDS->classes[class].free, &thread.cache->lists[class], count);
+    move_objects(&RECORDS->classes[class].free, &thread.caches[domain]->lists[class], count);
     pthread_mutex_unlock(&mutex);
 }
 
@@ -202,7 +218,7 @@ static uintptr_t mark_of(const void *object) {
 }
 
 static inline void require_live(const struct free_object *object, const struct slot *slot) {
-    if (slot->kind < FIRST_CLASS ? slot->kind != LARGE || ((char *)object - sealed.heap) % SLOT
+    if (slot->kind < FIRST_CLASS ? slot->kind != LARGE || (uintptr_t)object % SLOT
                                  : (uintptr_t)object % GRAIN || object->mark == mark_of(object))
         stop_running("a protected object was freed twice, or was never allocated");
 }
@@ -217,18 +233,53 @@ void heap_free(void *object) {
     struct free_object *freed = object;
     unsigned class = slot->kind - FIRST_CLASS;
     size_t size = class_size(class);
-    struct free_list *list = &thread.cache->lists[class];
+    enum domain domain = heap_domain_of(object);
+    struct free_list *list = &thread.caches[domain]->lists[class];
     *freed = (struct free_object){.next = list->first, .mark = mark_of(object)};
     list->first = freed;
     memset(freed + 1, 0, size - sizeof *freed);
     if (++list->count * size > CACHED_BYTES)
-        give_back(class, list->count / 2);
+        give_back(domain, class, list->count / 2);
+}
+
+static size_t block_size(const struct slot *slot) {
+    return slot->kind < FIRST_CLASS ? usable_size(slot->chunk_slots)
+                                    : class_size(slot->kind - FIRST_CLASS);
 }
 
 size_t heap_size_of(const void *object) {
-    const struct slot *slot = slot_of(object);
-    return slot->kind < FIRST_CLASS ? usable_size(slot->chunk_slots)
-                                    : class_size(slot->kind - FIRST_CLASS);
+    return block_size(slot_of(object)) - sealed.label_sizes[heap_domain_of(object)];
+}
+
+// A label follows the usable bytes.
+static uint32_t *label_of(const void *object) {
+    return sealed.label_sizes[heap_domain_of(object)]
+               ? (uint32_t *)((const char *)object + heap_size_of(object))
+               : NULL;
+}
+
+void heap_label(void *object, uint32_t site) {
+    uint32_t *label = label_of(object);
+    if (label)
+        *label = site;
+}
+
+uint32_t heap_describe(const void *address, size_t *offset, size_t *size) {
+    if (!heap_holds(address) || slot_of(address)->kind == UNUSED)
+        return 0;
+    enum domain domain = heap_domain_of(address);
+    const struct slot *first = slot_of(address);
+    while (!first->chunk_slots && first > RECORDS->slots)
+        first--;
+    const char *chunk = start_of(domain) + (first - RECORDS->slots) * SLOT;
+    if (!first->chunk_slots)
+        return 0;
+    *offset = ((const char *)address - chunk) % block_size(first);
+    const char *object = (const char *)address - *offset;
+    if (object + block_size(first) > chunk + usable_size(first->chunk_slots))
+        return 0;
+    *size = heap_size_of(object);
+    return label_of(object) ? *label_of(object) : 0;
 }
 
 void *heap_reallocate(void *object, size_t size) {
@@ -236,27 +287,31 @@ void *heap_reallocate(void *object, size_t size) {
     size_t old_size = heap_size_of(object);
     if (size && size <= old_size)
         return object;
-    void *moved = size ? heap_allocate(size) : NULL;
+    void *moved = size ? heap_allocate(heap_domain_of(object), size) : NULL;
     if (moved)
         memcpy(moved, object, old_size);
+    if (moved && label_of(object))
+        heap_label(moved, *label_of(object));
     if (moved || !size)
         heap_free(object);
     return moved;
 }
 
-void heap_empty_cache(void) {
-    for (unsigned class = 0; class < HEAP_CLASSES; class ++)
-        if (thread.cache->lists[class].first)
-            give_back(class, SIZE_MAX);
+void heap_empty_caches(void) {
+    for (enum domain domain = 0; domain < DOMAINS; domain++)
+        for (unsigned class = 0; class < HEAP_CLASSES; class ++)
+            if (thread.caches[domain]->lists[class].first)
+                give_back(domain, class, SIZE_MAX);
 }
 
 // The copy lies at a fixed distance, so it lasts as long as the object and needs no freeing.
 void *heap_lend(void *bytes, size_t size) {
-    if (!heap_holds(bytes))
+    const enum domain domain = CONNECTION;
+    if (!is_within(start_of(domain), sealed.heap_size, (uintptr_t)bytes))
         return bytes;
     struct slot *slot = slot_of(bytes);
     if (!slot->lent) {
-        char *copies = sealed.heap + sealed.heap_size + (slot - RECORDS->slots) * SLOT;
+        char *copies = start_of(DOMAINS) + (slot - RECORDS->slots) * SLOT;
         if (mprotect(copies, 2 * (size_t)SLOT, PROT_READ | PROT_WRITE) != 0)
             stop_running("out of memory mappings; raise vm.max_map_count");
         madvise(copies, 2 * (size_t)SLOT, MADV_NOHUGEPAGE);
@@ -264,14 +319,15 @@ void *heap_lend(void *bytes, size_t size) {
         slot->lent = 1;
         pthread_mutex_unlock(&mutex);
     }
-    return memcpy((char *)bytes + sealed.heap_size, bytes, size);
+    return memcpy((char *)bytes + DOMAINS * sealed.heap_size, bytes, size);
 }
 
 // A child inherits no memory locks.
 void heap_lock_again(void) {
-    for (size_t i = 0; i < RECORDS->highest_used; i++)
-        if (RECORDS->slots[i].chunk_slots)
-            pages_lock(sealed.heap + i * SLOT, usable_size(RECORDS->slots[i].chunk_slots));
+    for (enum domain domain = 0; domain < DOMAINS; domain++)
+        for (size_t i = 0; i < RECORDS->highest_used; i++)
+            if (RECORDS->slots[i].chunk_slots)
+                pages_lock(start_of(domain) + i * SLOT, usable_size(RECORDS->slots[i].chunk_slots));
 }
 
 static void before_fork(void) {
@@ -286,9 +342,12 @@ void heap_start(void) {
     size_t size = RESERVATION;
     char *start = pages_reserve(&size, SHARE_OF_ADDRESS_LIMIT, 0);
     // Only slots that are aligned themselves can serve larger alignments.
-    sealed.heap = start + -(uintptr_t)start % SLOT;
-    sealed.heap_size = size / 2 - SLOT;
-    if (!pages_protect(sealed.heap, records_size()))
-        stop_starting("cannot map the protected heap");
+    sealed.heaps = start + -(uintptr_t)start % SLOT;
+    sealed.heap_size = (size / (DOMAINS + 1) / SLOT - 1) * SLOT;
+    for (enum domain domain = 0; domain < DOMAINS; domain++) {
+        sealed.label_sizes[domain] = domain == LONG_TERM || sealed.log_name ? sizeof(uint32_t) : 0;
+        if (!pages_protect(domain, start_of(domain), records_size()))
+            stop_starting("cannot map the protected heap");
+    }
     pthread_atfork(before_fork, after_fork, after_fork);
 }

@@ -1,4 +1,5 @@
-// The protected heap. Except for `heap_holds`, all of this runs inside the domain.
+// The protected heaps, one for each domain. Except for the first two functions, all of this runs
+// with the domain open.
 #pragma once
 
 #include "runtime.h"
@@ -14,19 +15,29 @@ struct heap_cache {
 };
 
 static inline bool heap_holds(const void *object) {
-    return is_within(sealed.heap, sealed.heap_size, (uintptr_t)object);
+    return is_within(sealed.heaps, DOMAINS * sealed.heap_size, (uintptr_t)object);
+}
+
+static inline enum domain heap_domain_of(const void *object) {
+    return (size_t)((const char *)object - sealed.heaps) < sealed.heap_size ? CONNECTION
+                                                                            : LONG_TERM;
 }
 
 void heap_start(void);
 
 // The result is zeroed.
-void *heap_allocate(size_t size);
-void *heap_allocate_aligned(size_t alignment, size_t size);
+void *heap_allocate(enum domain domain, size_t size);
+void *heap_allocate_aligned(enum domain domain, size_t alignment, size_t size);
 void *heap_reallocate(void *object, size_t size);
 void heap_free(void *object);
 size_t heap_size_of(const void *object);
-void heap_empty_cache(void);
+void heap_empty_caches(void);
 void heap_lock_again(void);
+
+// Objects carry their site where a fault needs it: in the long-term heap, and if faults are logged.
+void heap_label(void *object, uint32_t site);
+// The site of the object that holds an address, or 0.
+uint32_t heap_describe(const void *address, size_t *offset, size_t *size);
 
 // Copies public bytes that lie inside a protected object to where the program can read them.
 void *heap_lend(void *bytes, size_t size);

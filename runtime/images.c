@@ -1,6 +1,7 @@
 // Finds the plan and the domain's libraries among the loaded files, and connects them to the gate.
 #include "runtime.h"
 
+#include <gnu/libc-version.h>
 #include <link.h>
 #include <stdio.h>
 #include <string.h>
@@ -74,6 +75,18 @@ static int find_tables(struct dl_phdr_info *file, size_t size, void *unused) {
     return 1;
 }
 
+static void link_image(const struct dl_phdr_info *file, const struct note *note) {
+    sealed.biases[note->image] = file->dlpi_addr;
+    if (!note->address)
+        return;
+    struct links *links = (struct links *)(file->dlpi_addr + note->address);
+    links->level_offset = (char *)&thread.level - (char *)__builtin_thread_pointer();
+    links->gate = harden_gate;
+    memcpy(links->pkru, &sealed, sizeof links->pkru);
+    if (mprotect(links, PAGE, PROT_READ) != 0)
+        stop_starting("cannot seal the gates of %s", file->dlpi_name);
+}
+
 static void link_library(const struct dl_phdr_info *file, unsigned image) {
     struct note note;
     if (!read_note(file, &note) || note.image != image || sealed.biases[image] ||
@@ -81,25 +94,36 @@ static void link_library(const struct dl_phdr_info *file, unsigned image) {
         stop_starting("%s is loaded, and is not the protected copy of %s that belongs to this "
                       "program; remove it from LD_PRELOAD, or harden the program that loads it",
                       file->dlpi_name, sealed.images[image].soname);
-    sealed.biases[image] = file->dlpi_addr;
-    struct links *links = (struct links *)(file->dlpi_addr + note.address);
-    links->inside_offset = (char *)&thread.inside - (char *)__builtin_thread_pointer();
-    links->gate = harden_gate;
-    if (mprotect(links, PAGE, PROT_READ) != 0)
-        stop_starting("cannot seal the gates of %s", file->dlpi_name);
+    link_image(file, &note);
 }
 
-static int find_libraries(struct dl_phdr_info *file, size_t size, void *unused) {
+static void find_code(const struct dl_phdr_info *file, const void *holding, struct span *code) {
+    const Elf64_Phdr *part = find_segment(file, PT_LOAD, holding);
+    if (part)
+        *code = (struct span){(const char *)file->dlpi_addr + part->p_vaddr, part->p_memsz};
+}
+
+static int find_images(struct dl_phdr_info *file, size_t size, void *unused) {
     (void)size, (void)unused;
     const char *soname = soname_of(file);
     for (unsigned image = 1; image < sealed.tables->image_count; image++)
         if (!strcmp(soname, sealed.images[image].soname))
             link_library(file, image);
+    struct note note;
+    if (read_note(file, &note) && note.image == sealed.tables->image_count &&
+        !strcmp(note.plan_id, own_note.plan_id))
+        link_image(file, &note);
+    find_code(file, harden_gate, &sealed.own_code);
+    find_code(file, gnu_get_libc_version, &sealed.c_library);
     return 0;
 }
 
 static const struct table_pages *secret_globals(void) {
     return (const void *)(sealed.gates + sealed.tables->gate_count);
+}
+
+static const struct table_shortcut *shortcuts(void) {
+    return (const void *)(secret_globals() + sealed.tables->pages_count);
 }
 
 static char *start_of(const struct table_pages *pages) {
@@ -125,8 +149,7 @@ static void set_relro(const struct dl_phdr_info *file, int protection) {
 // A slot that is still unbound, or that another file has interposed, is left as it is.
 static int take_shortcuts(struct dl_phdr_info *file, size_t size, void *unused) {
     (void)size, (void)unused;
-    const struct table_shortcut *all =
-        (const void *)(secret_globals() + sealed.tables->pages_count);
+    const struct table_shortcut *all = shortcuts();
     bool writable = false;
     for (const struct table_shortcut *one = all; one < all + sealed.tables->shortcut_count; one++) {
         uintptr_t *slot = (uintptr_t *)(file->dlpi_addr + one->slot);
@@ -143,17 +166,30 @@ static int take_shortcuts(struct dl_phdr_info *file, size_t size, void *unused) 
     return 0;
 }
 
+static void read_tables(const struct tables *tables) {
+    sealed.images = (const struct table_image *)(tables + 1);
+    const void *next = sealed.images + tables->image_count + 1;
+    for (enum domain domain = 0; domain < DOMAINS; domain++) {
+        struct tree *tree = &sealed.trees[domain];
+        tree->root_index = next;
+        tree->index_mask = tables->trees[domain].index_size - 1;
+        tree->edges = (const void *)(tree->root_index + tables->trees[domain].index_size);
+        next = tree->edges + tables->trees[domain].edge_count;
+    }
+    sealed.gates = next;
+    sealed.gate_count = tables->gate_count;
+    sealed.permits = (const void *)(shortcuts() + tables->shortcut_count);
+    if (tables->log_name_size)
+        sealed.log_name = (const char *)(sealed.permits + tables->permit_count);
+}
+
 void images_start(void) {
     dl_iterate_phdr(find_tables, NULL);
     const struct tables *tables = sealed.tables;
-    sealed.images = (const struct table_image *)(tables + 1);
-    sealed.root_index = (const uint16_t *)(sealed.images + tables->image_count);
-    sealed.edges = (const struct table_edge *)(sealed.root_index + tables->index_size);
-    sealed.gates = (const struct table_gate *)(sealed.edges + tables->edge_count);
-    sealed.gate_count = tables->gate_count;
+    read_tables(tables);
     sealed.biases[0] = (uintptr_t)run_service;
 
-    dl_iterate_phdr(find_libraries, NULL);
+    dl_iterate_phdr(find_images, NULL);
     for (unsigned image = 1; image < tables->image_count; image++)
         if (!sealed.biases[image])
             stop_starting("%s is not loaded; run the hardened program, not one of its libraries",
@@ -162,7 +198,7 @@ void images_start(void) {
 
     const struct table_pages *globals = secret_globals();
     for (const struct table_pages *pages = globals; pages < globals + tables->pages_count; pages++)
-        if (!pages_protect(start_of(pages), pages->size))
+        if (!pages_protect(CONNECTION, start_of(pages), pages->size))
             stop_starting("cannot protect the globals of %s", sealed.images[pages->image].soname);
     images_lock_globals();
 }

@@ -1,6 +1,7 @@
-// Ways out of the domain that do not return through the gate: longjmp and exceptions.
+// Ways out of a domain that do not return through the gate: longjmp and exceptions.
 #undef _FORTIFY_SOURCE // It would rename the functions that this file defines.
 
+#include "places.h"
 #include "signals.h"
 
 #include <dlfcn.h>
@@ -26,28 +27,52 @@ static bool is_above_gate(uintptr_t target) {
 
 // A library may keep stacks of its own, and jump to them or, in a callback, within them.
 static bool stays_inside(uintptr_t target, uintptr_t instruction) {
-    for (unsigned image = 1; image < sealed.tables->image_count; image++)
-        if (instruction - sealed.biases[image] < sealed.images[image].size)
-            return true;
-    return !is_on_protected_stack((uintptr_t)__builtin_frame_address(0)) && !is_above_gate(target);
+    return library_at(instruction) ||
+           (!is_on_protected_stack((uintptr_t)__builtin_frame_address(0)) &&
+            !is_above_gate(target));
 }
 
 struct jump {
     void (*real)(struct __jmp_buf_tag *, int);
     struct __jmp_buf_tag *buffer;
     int value;
+    struct position position; // The thread's, before the gate to `jump_inside`.
 };
 
-// A handler may jump back into the library call, or the callback, that its signal interrupted.
-void jump_inside(const struct jump *jump) {
-    uintptr_t target = saved_pointer(jump->buffer, JMPBUF_RSP);
-    while (thread.interruption && target >= (uintptr_t)thread.top) {
-        const struct interruption *left = thread.interruption;
-        thread.top = left->top;
-        thread.caller = left->caller;
-        thread.interruption = left->earlier;
+// The oldest crossing that a jump to `target` abandons, or NULL.
+static const struct crossing *last_abandoned(const struct crossing *newest, void *target) {
+    const struct crossing *last = NULL;
+    for (const struct crossing *each = newest; each; each = each->earlier) {
+        if (thread_stack_at(each) != thread_stack_at(target))
+            continue;
+        if ((const void *)each > target)
+            break;
+        last = each;
     }
-    jump->real(jump->buffer, jump->value);
+    return last;
+}
+
+// A jump to a protected stack may cross inner gates, and may lead from a handler back into the
+// library call, or the callback, that its signal interrupted.
+void jump_inside(const struct jump *request) {
+    struct jump jump = *request;
+    char *spare_stack = thread.position.tops[CONNECTION];
+    void *target = (void *)saved_pointer(jump.buffer, JMPBUF_RSP);
+    const struct crossing *last = last_abandoned(jump.position.crossing, target);
+    for (const struct crossing *left = NULL; left != last;) {
+        left = jump.position.crossing;
+        jump.position.tops[thread_stack_at(left)] = left->top;
+        jump.position.crossing = left->earlier;
+        if (thread.interruption && thread.interruption->position.crossing == left) {
+            thread.caller = thread.interruption->caller;
+            thread.diverted_return = ((const struct suspension *)left)->diverted_return;
+            thread.interruption = thread.interruption->earlier;
+        }
+    }
+    thread.position = jump.position;
+    if (thread_stack_at(target) == CONNECTION)
+        call_lowered(jump.buffer, jump.value, jump.real, spare_stack);
+    jump.real(jump.buffer, jump.value);
     __builtin_unreachable();
 }
 
@@ -55,17 +80,20 @@ static _Noreturn void jump(void (*real)(struct __jmp_buf_tag *, int), struct __j
                            int value) {
     uintptr_t target = saved_pointer(buffer, JMPBUF_RSP);
     if (is_on_protected_stack(target))
-        call_service(SERVICE_JUMP, &(struct jump){real, buffer, value}, 0);
-    if (thread.inside && stays_inside(target, saved_pointer(buffer, JMPBUF_RIP)))
+        call_service(SERVICE_JUMP, &(struct jump){real, buffer, value, thread.position}, 0,
+                     LONG_TERM);
+    if (thread.level && stays_inside(target, saved_pointer(buffer, JMPBUF_RIP)))
         real(buffer, value);
     // Leaving a handler gives up the library call that its signal interrupted.
-    for (struct interruption *left = thread.interruption;
-         left && (target < left->lowest || target > (uintptr_t)left); left = left->earlier) {
-        thread.top = left->top;
-        thread.interruption = left->earlier;
+    struct interruption *kept = thread.interruption;
+    while (kept && (target < kept->lowest || target > (uintptr_t)kept))
+        kept = kept->earlier;
+    if (thread.level || kept != thread.interruption) {
+        thread.interruption = kept;
+        thread.position = thread_resting_position();
     }
-    if (thread.inside)
-        leave_domain(buffer, value, real);
+    if (thread.level)
+        leave_domains(buffer, value, real);
     real(buffer, value);
     __builtin_unreachable();
 }
@@ -80,20 +108,28 @@ JUMP(_longjmp)
 JUMP(siglongjmp)
 JUMP(__longjmp_chk) // NOLINT(bugprone-reserved-identifier): `longjmp` under _FORTIFY_SOURCE.
 
-// The unwinder calls this when an exception or a cancelled thread reaches a gate. It is running on
-// the protected stack, so unwinding starts afresh from the gate's caller.
-_Unwind_Reason_Code gate_personality(int version, _Unwind_Action actions,
-                                     _Unwind_Exception_Class class,
-                                     struct _Unwind_Exception *exception,
-                                     struct _Unwind_Context *context) {
-    (void)version, (void)class, (void)context;
-    if (!(actions & _UA_CLEANUP_PHASE) || !thread.inside)
-        return _URC_CONTINUE_UNWIND;
+void *find_resume(void) {
     void *resume = dlsym(RTLD_DEFAULT, "_Unwind_Resume");
     void *library = resume ? NULL : dlopen("libgcc_s.so.1", RTLD_NOW);
     if (library)
         resume = dlsym(library, "_Unwind_Resume");
     if (!resume)
         stop_running("an exception cannot leave the domain without libgcc_s.so.1; install it");
-    leave_domain(exception, 0, resume);
+    return resume;
 }
+
+// The unwinder calls these when an exception or a cancelled thread reaches a gate. It is running on
+// the callee's stack, so unwinding starts afresh from the gate's caller.
+#define PERSONALITY(name, gate_level, leave)                                                       \
+    _Unwind_Reason_Code name(int version, _Unwind_Action actions, _Unwind_Exception_Class class,   \
+                             struct _Unwind_Exception *exception,                                  \
+                             struct _Unwind_Context *context) {                                    \
+        (void)version, (void)class, (void)context;                                                 \
+        if (actions & _UA_CLEANUP_PHASE && thread.level == (gate_level))                           \
+            (leave);                                                                               \
+        return _URC_CONTINUE_UNWIND;                                                               \
+    }
+
+PERSONALITY(outer_personality, LEVEL_CONNECTION, leave_domains(exception, 0, find_resume()))
+PERSONALITY(raising_personality, LEVEL_LONG_TERM, leave_raised(exception, find_resume()))
+PERSONALITY(lowering_personality, LEVEL_CONNECTION, leave_lowered(exception))

@@ -3,34 +3,50 @@
 
 #define SEALED_KEY_BITS 0
 #define SEALED_OTHER_BITS 4
-#define SEALED_OPEN 8
-#define SEALED_CLOSED 12
-#define SEALED_GATE_COUNT 16
-#define SEALED_VECTORS 20
+#define SEALED_CLOSED 8
+#define SEALED_CONNECTION 12
+#define SEALED_OPEN 16
+#define SEALED_GATE_COUNT 20
 #define SEALED_GATES 24
 #define SEALED_STACKS 32
 #define SEALED_STACKS_SIZE 40
-#define SEALED_BIASES 48
+#define SEALED_VECTORS 48
+#define SEALED_BIASES 56
 
 #define VECTORS_SSE 0
 #define VECTORS_AVX 1
 #define VECTORS_AVX512 2
 
-#define THREAD_INSIDE 0
-#define THREAD_TOP 8
-#define THREAD_CALLER 16
+// How many domains are open: none, that of connection secrets, or that of long-term ones too.
+#define LEVEL_OUTSIDE 0
+#define LEVEL_CONNECTION 1
+#define LEVEL_LONG_TERM 2
+
+#define THREAD_LEVEL 0
+#define THREAD_CALLER 8
+#define THREAD_CONNECTION_TOP 16
+#define THREAD_LONG_TERM_TOP 24
+#define THREAD_CROSSING 32
+#define THREAD_DIVERTED_RETURN 64
 
 // Where a `table_gate`, read as one word, has its flags and its `lent_bytes`.
 #define MANY_ARGUMENTS_BIT 40
 #define WIDE_RESULT_BIT 41
+#define RAISES_BIT 42
+#define LOWERS_BIT 43
+#define NO_ARGUMENTS_BIT 44
 #define LENT_BIT 48
 
 #define FEW_ARGUMENT_BYTES 128
 #define MANY_ARGUMENT_BYTES 1024
 
-// What a gate keeps on the caller's stack, below the saved rbp.
+// What a gate keeps on the caller's stack, below the saved rbp. An inner gate adds a `crossing`.
 #define GATE_FRAME_SIZE 64
+#define INNER_FRAME_SIZE 80
 
 #define RED_ZONE 128
+#define SIGNAL_TRAP 5
+#define SIGNAL_FAULT 11
 #define UCONTEXT_RSP 160
 #define INTERRUPTION_SIZE 1216
+#define SUSPENSION_SIZE 32

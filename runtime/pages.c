@@ -1,4 +1,4 @@
-// Mappings that carry the domain's key.
+// Mappings that carry a domain's key.
 #include "runtime.h"
 
 #include <errno.h>
@@ -20,9 +20,9 @@ char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint) {
     return start;
 }
 
-bool pages_protect(void *start, size_t size) {
+bool pages_protect(enum domain domain, void *start, size_t size) {
     int error = errno;
-    if (pkey_mprotect(start, size, PROT_READ | PROT_WRITE, sealed.key) != 0 ||
+    if (pkey_mprotect(start, size, PROT_READ | PROT_WRITE, sealed.keys[domain]) != 0 ||
         madvise(start, size, MADV_DONTDUMP) != 0)
         return false;
     // A huge page would make each thread's stack and each size class cost 2 MB.

@@ -5,7 +5,6 @@
 #include "next.h"
 #include "tables.h"
 
-#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -16,27 +15,46 @@
 
 enum { PAGE = 4096 };
 
+// Each has a key, a heap and a stack for each thread. It is open at the levels above its number.
+enum domain { CONNECTION, LONG_TERM, DOMAINS };
+
+struct tree {
+    const uint16_t *root_index;
+    const struct table_edge *edges;
+    uint32_t index_mask;
+};
+
+struct span {
+    const char *start;
+    size_t size;
+};
+
 // Set at start-up and read-only from then on, so that a stray write cannot redirect a gate.
 struct __attribute__((aligned(PAGE))) sealed {
-    uint32_t key_bits; // The domain's two bits in PKRU.
+    uint32_t key_bits; // The two bits of each domain in PKRU.
     uint32_t other_bits;
-    uint32_t open; // What those two bits must be inside the domain, and outside it.
-    uint32_t closed;
+    uint32_t closed; // What those bits must be at each level.
+    uint32_t connection;
+    uint32_t open;
     uint32_t gate_count;
-    uint32_t vectors;
     const struct table_gate *gates;
     char *stacks;
     size_t stacks_size;
+    uint32_t vectors;
     uintptr_t biases[MOST_IMAGES];
-    char *heap;
+    char *heaps;
     size_t heap_size;
+    size_t label_sizes[DOMAINS];
     const struct tables *tables;
     const struct table_image *images;
-    const uint16_t *root_index;
-    const struct table_edge *edges;
+    struct tree trees[DOMAINS];
+    const struct table_permit *permits;
+    const char *log_name; // NULL if a violation ends the process.
+    struct span own_code;
+    struct span c_library;
     uintptr_t cookie;
     unsigned pkru_offset; // In an XSAVE area.
-    int key;
+    int keys[DOMAINS];
 };
 
 extern struct sealed sealed;
@@ -48,15 +66,27 @@ struct gate_frame {
     uintptr_t return_address;
 };
 
-enum { VERDICT_NONE, VERDICT_ORDINARY, VERDICT_PROTECT };
+// Marks where a thread left one of its protected stacks, through an inner gate or for a handler.
+struct crossing {
+    struct crossing *earlier;
+    char *top; // That stack's, before.
+};
+
+struct position {
+    char *tops[DOMAINS]; // Where the next gate starts each stack; NULL until the first gate.
+    struct crossing *crossing;
+};
+
+enum { VERDICT_NONE, VERDICT_ORDINARY, VERDICT_CONNECTION, VERDICT_EITHER };
 
 struct thread {
-    bool inside;
+    uint8_t level;
     uint8_t verdict; // The heap for the next allocation, if the library's call has named it.
-    char *top;       // Where the next gate starts the protected stack; NULL until the first one.
     struct gate_frame *caller;
-    struct heap_cache *cache;          // Lies at the top of the protected stack's mapping.
-    struct interruption *interruption; // The newest signal that arrived inside the domain.
+    struct position position;
+    struct heap_cache *caches[DOMAINS]; // Each lies at the top of that domain's stack.
+    struct interruption *interruption;  // The newest signal that arrived inside a domain.
+    uintptr_t diverted_return;          // What `admitted_return` stands for on the stack.
 };
 
 extern __thread struct thread thread __attribute__((tls_model("initial-exec")));
@@ -71,12 +101,20 @@ static inline bool is_on_protected_stack(uintptr_t address) {
 
 // gate.S
 void harden_gate(void);
-void close_domain(void);
-// Abandons the domain, and calls `function` as if the newest gate's caller had.
-_Noreturn void leave_domain(void *first, long second, void *function);
-extern const char gate_copy_start[], gate_copy_end[];
+void close_domains(void);
+// Abandons the domains, and calls `function` as if the newest outer gate's caller had.
+_Noreturn void leave_domains(void *first, long second, void *function);
+extern const char gate_copy_start[], gate_copy_end[], outer_gate_end[];
 
-// Runs inside the domain, through gate 0.
+// inner_gate.S
+extern const char raised_return[], lowered_return[], admitted_return[];
+// Abandon the newest inner gate, and go on unwinding from its caller.
+_Noreturn void leave_raised(void *exception, void *resume);
+_Noreturn void leave_lowered(void *exception);
+// Closes the long-term domain for good, and calls `function` on `stack`.
+_Noreturn void call_lowered(void *first, long second, void *function, char *stack);
+
+// Runs with that domain open, through the gate that has the domain's number.
 enum service {
     SERVICE_FREE,
     SERVICE_REALLOCATE,
@@ -85,12 +123,12 @@ enum service {
     SERVICE_LOCK,
     SERVICE_JUMP
 };
-void *call_service(enum service service, void *object, size_t size);
+void *call_service(enum service service, void *object, size_t size, enum domain domain);
 void *run_service(enum service service, void *object, size_t size);
 
 // pages.c
 char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint);
-bool pages_protect(void *start, size_t size);
+bool pages_protect(enum domain domain, void *start, size_t size);
 void pages_lock(void *start, size_t size);
 void pages_release(void *start, size_t size);
 
@@ -100,20 +138,25 @@ void images_start(void);
 void images_lock_globals(void);
 void allocator_start(void);
 void threads_start(void);
+void log_start(void);
 void system_start(void);
 
 // threads.c
 void thread_first_gate(void);
+// Any address but those of this thread's long-term stack counts as the other domain's.
+enum domain thread_stack_at(const void *address);
+// Where the stacks stand while no call into a domain is in progress in the newest signal handler.
+struct position thread_resting_position(void);
 
 // jumps.c
 struct jump;
 _Noreturn void jump_inside(const struct jump *jump);
+void *find_resume(void);
 
 // stop.c
 enum { EXIT_CANNOT_PROTECT = 126 };
-void say(const char *format, va_list arguments);
+void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void stop_starting(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void stop_running(const char *format, ...) __attribute__((format(printf, 1, 2)));
-_Noreturn void stop_for_violation(uintptr_t instruction, uintptr_t address, bool wrote);
 
 #pragma GCC visibility pop

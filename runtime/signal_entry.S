@@ -1,9 +1,9 @@
 // What the kernel calls for every signal that has a handler.
 //
-// A handler starts with the key closed. If the signal arrived inside the domain, the kernel has
-// put the interrupted registers on the protected stack, and the first push would fault. So this
-// opens the key before touching the stack, moves to the stack of the gate's caller, and runs the
-// program's handler there with the key closed and no secret in sight.
+// A handler starts with the keys closed. If the signal arrived inside a domain, the kernel has put
+// the interrupted registers on a protected stack, and the first push would fault. So this opens the
+// keys before touching the stack, moves to the stack of the outer gate's caller, and runs the
+// program's handler there with the keys closed and no secret in sight.
 #include "domain.inc"
 
 // Jumps to \label if \address is on a protected stack. Clobbers rax.
@@ -14,7 +14,20 @@
     jb \label
 .endm
 
-// Installed for SIGSEGV while the program has no handler, so that violations are reported.
+// Sets al if the signal whose frame is at rsp was the runtime's own business. An unwinder gets from
+// here to the interrupted code.
+.macro mend
+    mov rbx, rsp
+    .cfi_def_cfa rbx, 8
+    .cfi_offset rip, -8
+    and rsp, -16
+    mov rdi, rbx
+    mov esi, r12d
+    call faults_mend
+    mov rsp, rbx
+.endm
+
+// Installed for the signals that the runtime watches, while the program has no handler for them.
 function default_signal_entry
     xor r8d, r8d
     jmp .Lentry
@@ -23,19 +36,37 @@ end default_signal_entry
 function signal_entry
     mov r8d, 1
 .Lentry:
+    // Returning from the signal restores every register.
+    mov r12d, edi
+    mov r13d, r8d
     if_protected rsp, .Linside
     if_protected [rdx + UCONTEXT_RSP], .Linside
-    mov ecx, r8d
+    cmp edi, SIGNAL_FAULT
+    je .Lwatched
+    cmp edi, SIGNAL_TRAP
+    je .Lwatched
+.Loutside:
+    mov rdi, rsp
+    mov esi, r12d
+    mov edx, r13d
     jmp signal_outside
+
+.Lwatched:
+    set_keys SEALED_OPEN
+    mend
+    .cfi_def_cfa rsp, 8
+    mov r14d, eax
+    set_keys SEALED_CLOSED
+    test r14b, r14b
+    jz .Loutside
+    ret
 
 .Linside:
     .cfi_undefined rip
-    mov r12d, edi
-    mov r13d, r8d
     .irp register, ebx, ebp, r9d, r10d, r11d, r14d, r15d
     xor \register, \register
     .endr
-    open_key
+    set_keys SEALED_OPEN
     if_protected rsp, .Lframe_is_protected
     // The handler asked for an alternate stack. It runs there, but the frame may not stay.
     mov r14, rsp
@@ -44,15 +75,16 @@ function signal_entry
     call signal_move_frame
     mov rsp, rax
 .Lframe_is_protected:
-    mov rbx, rsp
-    find_thread r15
-    push qword ptr fs:[r15 + THREAD_INSIDE]
-    push qword ptr fs:[r15 + THREAD_TOP]
-    push qword ptr fs:[r15 + THREAD_CALLER]
-    mov rdx, fs:[r15 + THREAD_TOP]
-    mov fs:[r15 + THREAD_TOP], rsp
-    mov byte ptr fs:[r15 + THREAD_INSIDE], 0
-    mov rbp, fs:[r15 + THREAD_CALLER]
+    mend
+    .cfi_undefined rip
+    test al, al
+    jnz .Lhandled
+    sub rsp, SUSPENSION_SIZE
+    and rsp, -16
+    mov r15, rsp
+    mov rdi, r15
+    call signal_suspend
+    mov rbp, rax
     test r14, r14
     cmovz r14, rbp
     lea rax, [r14 - RED_ZONE - INTERRUPTION_SIZE]
@@ -64,29 +96,25 @@ function signal_entry
 
     mov rdi, rsp
     mov rsi, rbx
-    mov ecx, r12d
+    mov edx, r12d
     call signal_leave_domain
-    test al, al
-    jz .Lhandled
     call clear_registers
-    close_key
+    set_keys SEALED_CLOSED
     mov rdi, rsp
     mov esi, r12d
     mov edx, r13d
     call signal_run_handler
-    open_key
+    set_keys SEALED_OPEN
     mov rdi, rsp
     mov rsi, rbx
-    call signal_resume_domain
-.Lhandled:
+    call signal_return_to_domain
     .cfi_undefined rip
-    // Until this is restored, a second signal would run its handler below a stale caller.
-    mov rax, [rbx - 24]
-    mov fs:[r15 + THREAD_CALLER], rax
-    lea rsp, [rbx - 16]
-    pop qword ptr fs:[r15 + THREAD_TOP]
-    pop qword ptr fs:[r15 + THREAD_INSIDE]
-    // Having opened the key, this can only return through a frame on a protected stack.
+    mov rsp, r15
+    mov rdi, r15
+    call signal_resume
+    mov rsp, rbx
+.Lhandled:
+    // Having opened the keys, this can only return through a frame on a protected stack.
     if_protected rsp, .Lreturn
     ud2
 .Lreturn:

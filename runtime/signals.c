@@ -4,39 +4,18 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum {
-    KERNEL_SIGSET_SIZE = 8,
-    KERNEL_UCONTEXT_SIZE = offsetof(ucontext_t, uc_sigmask) + KERNEL_SIGSET_SIZE,
-    XSAVE_ALIGNMENT = 64,
-    XSAVE_SOFTWARE_BYTES = 464,
-    XSAVE_HEADER = 512,
-    XSAVE_PKRU_BIT = 9,
-    FAULT_WAS_WRITE = 2,
-};
-
-// As the kernel lays it out. The vector registers follow, where the context points.
-struct signal_frame {
-    void *restorer;
-    char context[KERNEL_UCONTEXT_SIZE];
-    siginfo_t info;
-};
+enum { XSAVE_ALIGNMENT = 64, XSAVE_SOFTWARE_BYTES = 464 };
 
 _Static_assert(sizeof(struct interruption) <= INTERRUPTION_SIZE, "layout.h");
+_Static_assert(sizeof(struct suspension) <= SUSPENSION_SIZE, "layout.h");
 _Static_assert(offsetof(ucontext_t, uc_mcontext.gregs[REG_RSP]) == UCONTEXT_RSP, "layout.h");
-
-static ucontext_t *context_of(struct signal_frame *frame) {
-    return (ucontext_t *)frame->context;
-}
-
-static bool is_key_fault(int number, const siginfo_t *info) {
-    return number == SIGSEGV && info->si_code == SEGV_PKUERR && (int)info->si_pkey == sealed.key;
-}
+_Static_assert(SIGTRAP == SIGNAL_TRAP && SIGSEGV == SIGNAL_FAULT, "layout.h");
 
 static void take_default_action(int number, const siginfo_t *info) {
     const unsigned long default_action[4] = {0};
     syscall(SYS_rt_sigaction, number, default_action, NULL, KERNEL_SIGSET_SIZE);
-    // A fault happens again on return; a signal that was sent does not.
-    if (info->si_code <= 0 || info->si_code == SI_KERNEL)
+    // A fault happens again on return; a trap, or a signal that was sent, does not.
+    if (number != SIGSEGV || info->si_code <= 0 || info->si_code == SI_KERNEL)
         raise(number);
 }
 
@@ -46,18 +25,20 @@ static void dispatch(int number, siginfo_t *info, ucontext_t *context, bool has_
         return;
     }
     unsigned long mask = context->uc_sigmask.__val[0] | handler_mask(number);
+    // A fault in the handler for faults must still end the process.
+    unsigned long hidden = number == SIGSEGV ? 0 : mask & 1UL << (SIGSEGV - 1);
+    bool was_hidden = hidden && masks_hide(true);
+    mask &= ~hidden;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, KERNEL_SIGSET_SIZE);
     handler_for(number)(number, info, context);
+    if (hidden)
+        masks_hide(was_hidden);
 }
 
-void signal_outside(int number, siginfo_t *info, ucontext_t *context, bool has_handler) {
-    const greg_t *registers = context->uc_mcontext.gregs;
-    if (is_key_fault(number, info))
-        stop_for_violation(registers[REG_RIP], (uintptr_t)info->si_addr,
-                           registers[REG_ERR] & FAULT_WAS_WRITE);
+void signal_outside(struct signal_frame *frame, int number, bool has_handler) {
     // A gate may have set this and not yet switched stacks.
     struct gate_frame *caller = thread.caller;
-    dispatch(number, info, context, has_handler);
+    dispatch(number, &frame->info, context_of(frame), has_handler);
     thread.caller = caller;
 }
 
@@ -79,24 +60,23 @@ struct signal_frame *signal_move_frame(struct signal_frame *frame) {
     return (struct signal_frame *)moved;
 }
 
-// Returns whether the fault was the runtime's to mend.
-static bool mend_fault(int number, struct signal_frame *frame) {
-    mcontext_t *machine = &context_of(frame)->uc_mcontext;
-    if (number != SIGSEGV || frame->info.si_code <= 0)
-        return false;
-    if (is_key_fault(number, &frame->info)) {
-        // A handler that was installed by a raw system call is running on the protected stack.
-        char *vectors = (char *)machine->fpregs;
-        *(uint32_t *)(vectors + sealed.pkru_offset) &= sealed.other_bits;
-        *(uint64_t *)(vectors + XSAVE_HEADER) |= 1U << XSAVE_PKRU_BIT;
-        return true;
-    }
-    if (is_within(gate_copy_start, gate_copy_end - gate_copy_start, machine->gregs[REG_RIP]) &&
-        !is_on_protected_stack((uintptr_t)frame->info.si_addr)) {
-        machine->gregs[REG_RIP] = (greg_t)gate_copy_end;
-        return true;
-    }
-    return false;
+// A handler's own calls into the domains go below what the signal interrupted.
+struct gate_frame *signal_suspend(struct suspension *suspension) {
+    char **top = &thread.position.tops[thread_stack_at(suspension)];
+    *suspension = (struct suspension){.crossing = {thread.position.crossing, *top},
+                                      .diverted_return = thread.diverted_return,
+                                      .level = thread.level};
+    *top = (char *)suspension;
+    thread.position.crossing = &suspension->crossing;
+    thread.level = LEVEL_OUTSIDE;
+    return thread.caller;
+}
+
+void signal_resume(struct suspension *suspension) {
+    thread.position.crossing = suspension->crossing.earlier;
+    thread.position.tops[thread_stack_at(suspension)] = suspension->crossing.top;
+    thread.diverted_return = suspension->diverted_return;
+    thread.level = suspension->level;
 }
 
 static void show_caller(ucontext_t *context, const struct gate_frame *caller) {
@@ -112,7 +92,7 @@ static void show_caller(ucontext_t *context, const struct gate_frame *caller) {
     context->uc_mcontext.fpregs = &context->__fpregs_mem;
 }
 
-bool signal_leave_domain(struct interruption *interruption, struct signal_frame *frame, char *top,
+void signal_leave_domain(struct interruption *interruption, struct signal_frame *frame,
                          int number) {
     const ucontext_t *real = context_of(frame);
     const stack_t *alternate = &real->uc_stack;
@@ -122,10 +102,8 @@ bool signal_leave_domain(struct interruption *interruption, struct signal_frame 
         stop_running("a signal overwrote the alternate stack of a handler that had called into "
                      "domain '%s'; block other signals in that handler, or use SS_AUTODISARM",
                      sealed.tables->domain);
-    if (mend_fault(number, frame))
-        return false;
     *interruption = (struct interruption){.earlier = thread.interruption,
-                                          .top = top,
+                                          .position = thread.position,
                                           .caller = thread.caller,
                                           .lowest = on_alternate ? (uintptr_t)alternate->ss_sp : 0};
     // Without SA_SIGINFO the kernel leaves old stack contents in that part of the frame.
@@ -135,14 +113,15 @@ bool signal_leave_domain(struct interruption *interruption, struct signal_frame 
     memcpy(&interruption->context.uc_sigmask, &real->uc_sigmask, KERNEL_SIGSET_SIZE);
     show_caller(&interruption->context, thread.caller);
     thread.interruption = interruption;
-    return true;
 }
 
 void signal_run_handler(struct interruption *interruption, int number, bool has_handler) {
     dispatch(number, &interruption->info, &interruption->context, has_handler);
 }
 
-void signal_resume_domain(struct interruption *interruption, struct signal_frame *frame) {
+void signal_return_to_domain(struct interruption *interruption, struct signal_frame *frame) {
     thread.interruption = interruption->earlier;
+    // Until this is restored, a second signal would run its handler below a stale caller.
+    thread.caller = interruption->caller;
     memcpy(&context_of(frame)->uc_sigmask, &interruption->context.uc_sigmask, KERNEL_SIGSET_SIZE);
 }

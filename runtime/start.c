@@ -15,19 +15,24 @@ struct sealed sealed;
 #define AT(type, field, offset) _Static_assert(offsetof(struct type, field) == (offset), "layout.h")
 AT(sealed, key_bits, SEALED_KEY_BITS);
 AT(sealed, other_bits, SEALED_OTHER_BITS);
-AT(sealed, open, SEALED_OPEN);
 AT(sealed, closed, SEALED_CLOSED);
+AT(sealed, connection, SEALED_CONNECTION);
+AT(sealed, open, SEALED_OPEN);
 AT(sealed, gate_count, SEALED_GATE_COUNT);
 AT(sealed, vectors, SEALED_VECTORS);
 AT(sealed, gates, SEALED_GATES);
 AT(sealed, stacks, SEALED_STACKS);
 AT(sealed, stacks_size, SEALED_STACKS_SIZE);
 AT(sealed, biases, SEALED_BIASES);
-AT(thread, inside, THREAD_INSIDE);
-AT(thread, verdict, THREAD_INSIDE + 1);
-AT(thread, top, THREAD_TOP);
+AT(thread, level, THREAD_LEVEL);
+AT(thread, verdict, THREAD_LEVEL + 1);
 AT(thread, caller, THREAD_CALLER);
+AT(thread, position.tops[CONNECTION], THREAD_CONNECTION_TOP);
+AT(thread, position.tops[LONG_TERM], THREAD_LONG_TERM_TOP);
+AT(thread, position.crossing, THREAD_CROSSING);
+AT(thread, diverted_return, THREAD_DIVERTED_RETURN);
 AT(gate_frame, rbp, GATE_FRAME_SIZE);
+_Static_assert(GATE_FRAME_SIZE + sizeof(struct crossing) == INNER_FRAME_SIZE, "layout.h");
 
 // For placement and for marking freed objects, neither of which is worth waiting for entropy.
 uintptr_t random_word(void) {
@@ -37,16 +42,24 @@ uintptr_t random_word(void) {
     return word;
 }
 
-static void take_key(void) {
-    // The C library's own function fails once `harden degadget` has rewritten it.
-    sealed.key = (int)syscall(SYS_pkey_alloc, 0, PKEY_DISABLE_ACCESS);
-    if (sealed.key < 0)
-        stop_starting("%s needs a memory protection key, and pkey_alloc failed (%s); run it where "
-                      "/proc/cpuinfo lists `ospke` and the call is allowed, or run the original",
-                      program_invocation_short_name, strerror(errno));
-    sealed.key_bits = (uint32_t)(PKEY_DISABLE_ACCESS | PKEY_DISABLE_WRITE) << 2 * sealed.key;
+static uint32_t rights(enum domain domain, uint32_t denied) {
+    return denied << 2 * sealed.keys[domain];
+}
+
+static void take_keys(void) {
+    for (enum domain domain = 0; domain < DOMAINS; domain++) {
+        // The C library's own function fails once `harden degadget` has rewritten it.
+        sealed.keys[domain] = (int)syscall(SYS_pkey_alloc, 0, PKEY_DISABLE_ACCESS);
+        if (sealed.keys[domain] < 0)
+            stop_starting("%s needs two memory protection keys, and pkey_alloc failed (%s); run it "
+                          "where /proc/cpuinfo lists `ospke` and the call is allowed, or run the "
+                          "original",
+                          program_invocation_short_name, strerror(errno));
+        sealed.key_bits |= rights(domain, PKEY_DISABLE_ACCESS | PKEY_DISABLE_WRITE);
+        sealed.closed |= rights(domain, PKEY_DISABLE_ACCESS);
+    }
     sealed.other_bits = ~sealed.key_bits;
-    sealed.closed = (uint32_t)PKEY_DISABLE_ACCESS << 2 * sealed.key;
+    sealed.connection = rights(LONG_TERM, PKEY_DISABLE_ACCESS);
 }
 
 static void inspect_processor(void) {
@@ -64,13 +77,14 @@ __attribute__((constructor)) static void start(void) {
     int error = errno;
     for (int index = 0; index < NEXT_COUNT; index++)
         next_find(index);
-    take_key();
+    take_keys();
     inspect_processor();
     sealed.cookie = random_word();
     images_start();
     allocator_start();
     heap_start();
     threads_start();
+    log_start();
     if (mprotect(&sealed, sizeof sealed, PROT_READ) != 0)
         stop_starting("cannot seal the runtime's settings");
     system_start();

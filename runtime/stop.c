@@ -1,9 +1,7 @@
-// The runtime's only output: lines on standard error, most of which end the process.
+// What the runtime says: single lines on standard error, mostly just before it ends the process.
 #include "runtime.h"
 
-#include <dlfcn.h>
 #include <errno.h>
-#include <link.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-void say(const char *format, va_list arguments) {
+static void say_list(const char *format, va_list arguments) {
     char line[1024] = "harden: ";
     size_t length = strlen(line);
     vsnprintf(line + length, sizeof line - length - 1, format, arguments);
@@ -24,10 +22,17 @@ void say(const char *format, va_list arguments) {
     }
 }
 
+void say(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    say_list(format, arguments);
+    va_end(arguments);
+}
+
 void stop_starting(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    say(format, arguments);
+    say_list(format, arguments);
     va_end(arguments);
     _exit(EXIT_CANNOT_PROTECT);
 }
@@ -35,25 +40,9 @@ void stop_starting(const char *format, ...) {
 void stop_running(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    say(format, arguments);
+    say_list(format, arguments);
     va_end(arguments);
     // The program's own handler for the abort could carry on.
     NEXT(signal)(SIGABRT, SIG_DFL);
     abort();
-}
-
-void stop_for_violation(uintptr_t instruction, uintptr_t address, bool wrote) {
-    Dl_info info;
-    struct link_map *image = NULL;
-    const char *file = "unknown code";
-    if (dladdr1((void *)instruction, &info, (void **)&image, RTLD_DL_LINKMAP)) {
-        const char *slash = strrchr(info.dli_fname, '/');
-        file = slash ? slash + 1 : info.dli_fname;
-        instruction -= image->l_addr;
-    }
-    const char *place = is_on_protected_stack(address)                      ? "stack"
-                        : is_within(sealed.heap, sealed.heap_size, address) ? "heap"
-                                                                            : "globals";
-    stop_running("violation: the instruction at %s+%#lx %s %#lx in the %s of domain '%s'", file,
-                 instruction, wrote ? "wrote to" : "read", address, place, sealed.tables->domain);
 }

@@ -13,7 +13,7 @@ enum { BUFFER_OFFSET = 7 };
 
 static void release_buffer(char *buffer) {
     if (heap_holds(buffer) && (uintptr_t)buffer % _Alignof(max_align_t) == BUFFER_OFFSET)
-        call_service(SERVICE_FREE, buffer - BUFFER_OFFSET, 0);
+        call_service(SERVICE_FREE, buffer - BUFFER_OFFSET, 0, CONNECTION);
 }
 
 // Files that a library opens for reading are buffered in the protected heap. Others are not, since
@@ -22,7 +22,7 @@ EXPORT FILE *harden_fopen(const char *path, const char *mode) {
     FILE *file = fopen(path, mode);
     if (!file || __fwritable(file))
         return file;
-    char *buffer = heap_allocate(BUFFER_OFFSET + BUFFER_SIZE);
+    char *buffer = heap_allocate(CONNECTION, BUFFER_OFFSET + BUFFER_SIZE);
     if (!buffer) {
         NEXT(fclose)(file);
         errno = ENOMEM;

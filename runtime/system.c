@@ -7,13 +7,6 @@
 #include <stdarg.h>
 #include <string.h>
 
-__attribute__((format(printf, 1, 2))) static void warn(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    say(format, arguments);
-    va_end(arguments);
-}
-
 struct search {
     uintptr_t address;
     struct dl_phdr_info file;
@@ -44,15 +37,15 @@ static void secure_code(const struct code *code) {
         bool wrpkru = is_wrpkru(at);
         const char *problem = wrpkru ? patch_wrpkru(code, at) : patch_xrstor(code, at);
         if (problem)
-            warn("warning: an unsafe %s sequence remains at %s+%#lx: %s",
-                 wrpkru ? "WRPKRU" : "XRSTOR", code->file, (uintptr_t)at - code->bias, problem);
+            say("warning: an unsafe %s sequence remains at %s+%#lx: %s",
+                wrpkru ? "WRPKRU" : "XRSTOR", code->file, (uintptr_t)at - code->bias, problem);
     }
 }
 
 static void secure_file(const char *name, uintptr_t address) {
     struct search search = {.address = address};
     if (!dl_iterate_phdr(find_holder, &search)) {
-        warn("warning: %s was not found in memory, so its unsafe sequences remain", name);
+        say("warning: %s was not found in memory, so its unsafe sequences remain", name);
         return;
     }
     const struct dl_phdr_info *file = &search.file;
@@ -62,8 +55,8 @@ static void secure_file(const char *name, uintptr_t address) {
         if (part->p_type != PT_LOAD || !(part->p_flags & PF_X))
             continue;
         if ((part->p_flags & (PF_R | PF_W)) != PF_R) {
-            warn("warning: %s has code that is not read-only, so unsafe sequences may remain there",
-                 code.file);
+            say("warning: %s has code that is not read-only, so unsafe sequences may remain there",
+                code.file);
             continue;
         }
         uintptr_t start = code.bias + part->p_vaddr;

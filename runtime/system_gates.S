@@ -5,29 +5,31 @@
 #define SAVED_STATE 64
 #define XSAVE_PKRU 0x200
 
-.macro test_inside
+.macro compare_level level
     find_thread rcx
-    cmp byte ptr fs:[rcx + THREAD_INSIDE], 0
+    cmp byte ptr fs:[rcx + THREAD_LEVEL], \level
     mov ecx, 0
 .endm
 
-// As WRPKRU, except that the domain stays closed, or open for a callback. Changes no register.
+// The second comparison keeps a jump to the WRPKRU from returning with a domain open.
+.macro write_if_at level, state
+    compare_level \level
+    jne .Lother\@
+    write_pkru \state
+    compare_level \level
+    je .Ldone
+    ud2
+.Lother\@:
+.endm
+
+// As WRPKRU, except that the domains stay closed, or open for a callback. Changes no register.
 function checked_wrpkru
     pushfq
     .cfi_adjust_cfa_offset 8
     push rax
     .cfi_adjust_cfa_offset 8
-    and eax, [rip + sealed + SEALED_OTHER_BITS]
-    test_inside
-    je .Loutside
-    or eax, [rip + sealed + SEALED_OPEN]
-    write_pkru SEALED_OPEN
-    // Otherwise a jump to that WRPKRU would return with the domain open.
-    test_inside
-    jne .Ldone
-    ud2
-.Loutside:
-    or eax, [rip + sealed + SEALED_CLOSED]
+    write_if_at LEVEL_CONNECTION, SEALED_CONNECTION
+    write_if_at LEVEL_LONG_TERM, SEALED_OPEN
     write_pkru SEALED_CLOSED
 .Ldone:
     pop rax
@@ -51,9 +53,7 @@ function checked_xrstor
     .cfi_adjust_cfa_offset 8
     lea rcx, [rsp + 16 + SAVED_STATE]
     // `gadget-check` knows a guard by these four instructions.
-    .globl guarded_xrstor
-    .hidden guarded_xrstor
-guarded_xrstor:
+label guarded_xrstor
     xrstor [rcx]
     test eax, XSAVE_PKRU
     jz .Lrestored

@@ -5,19 +5,21 @@
 
 enum { MOST_IMAGES = 16, PLAN_ID_SIZE = 32 };
 
-// The runtime and each library of the domain carry a version note in this form. Image 0 is the
-// runtime, and its address is that of `struct tables`; a library's is that of `struct links`.
+// Each file of an output carries a version note in this form. Image 0 is the runtime, and its
+// address is that of `struct tables`. Another's is that of `struct links`, or 0 if it has no gates.
 #define NOTE_FORMAT "harden 1 plan %32s image %u at %lx"
 
-// A page in each library, which its stubs read.
+// A page in each file with gates, which its stubs read.
 struct links {
-    intptr_t inside_offset; // Of the thread's `inside` flag from the thread pointer.
+    intptr_t level_offset; // Of the thread's `level` from the thread pointer.
     void (*gate)(void);
+    uint32_t pkru[5]; // The first five fields of `struct sealed`.
 };
 
 struct table_image {
     uint32_t first_place; // A place is this plus an address in the image. Place 0 is in none.
     uint32_t size;
+    uint32_t is_protocol; // Its code is never to see long-term secrets.
     char soname[56];
 };
 
@@ -28,9 +30,9 @@ struct table_gate {
     uint16_t lent_bytes;
 };
 
-// An edge of the tree that decides, from return addresses, whether an allocation is protected.
-// A node is a run of edges. Every allocation starts at the root, so the root's edges come first and
-// have a hash index: together they take a page or two, and stay in the caches.
+// An edge of a tree that decides, from return addresses, whether an allocation goes to a domain's
+// heap. A node is a run of edges. Every allocation starts at the root, so the root's edges come
+// first and have a hash index: together they take a page or two, and stay in the caches.
 struct table_edge {
     uint32_t place;
     uint32_t next;          // The first edge of the next node, or one of the two below.
@@ -38,9 +40,10 @@ struct table_edge {
     int8_t saved_rbp_words; // From the caller's stack pointer; 0 if rbp is unchanged.
     uint8_t base_is_rbp : 1;
     uint8_t ends_node : 1;
+    uint8_t inverts : 1; // The chains from this edge of the root are those that do not go there.
 };
 
-enum { NODE_PROTECT = 0, NODE_ROOT = 1 };
+enum { NODE_LEAF = 0, NODE_ROOT = 1 };
 
 struct table_pages {
     uint32_t image;
@@ -57,14 +60,29 @@ struct table_shortcut {
     uint32_t function;
 };
 
-// Followed by that many of each, in this order. The index is open-addressed, its size is a power of
-// two, and its entries are 16-bit edge numbers, or 0 where empty.
+// What `admission.c` knows of the code between two places. Sorted by fact, then by place.
+struct table_permit {
+    uint32_t start;
+    uint32_t end;
+    uint32_t fact; // One of the two below, or a site whose objects the code touched in the trace.
+};
+
+enum { PERMIT_UNSEEN = 1, PERMIT_KEY_OPERATION = 2 };
+
+// Followed by that many of each, in this order. After the images comes one more, which is the input
+// unless that is one of them. A tree's index is open-addressed, its size is a power of two, and its
+// entries are 16-bit edge numbers, or 0 where empty.
 struct tables {
     uint32_t image_count;
-    uint32_t index_size;
-    uint32_t edge_count;
+    struct table_tree {
+        uint32_t index_size;
+        uint32_t edge_count;
+    } trees[2];
     uint32_t gate_count;
     uint32_t pages_count;
     uint32_t shortcut_count;
+    uint32_t permit_count;
+    uint32_t log_name_size;
     char domain[32];
+    char sources[144]; // The start of each stock file's hash, for the log.
 };

@@ -1,4 +1,4 @@
-// Gives each thread that enters the domain a protected stack, and follows threads and forks.
+// Gives each thread that enters a domain its protected stacks, and follows threads and forks.
 #include "heap.h"
 #include "signals.h"
 
@@ -8,7 +8,9 @@
 #include <threads.h>
 
 enum {
-    STACK = 8 << 20,
+    // A thread's two stacks lie together, each above a guard, with the long-term one lower.
+    LONG_TERM_STACK = 2 << 20,
+    STACKS = LONG_TERM_STACK + (8 << 20),
     GUARD = 64 << 10,
     LOCKED = 256 << 10, // OpenSSL stays well within this; the rest is for callbacks.
     MOST_STACKS = 1 << 16,
@@ -26,22 +28,44 @@ __thread struct thread thread;
 static bool taken[MOST_STACKS];
 static pthread_key_t exit_key;
 
-static char *stack_end(void) {
-    return (char *)(thread.cache + 1);
+static char *stack_end(enum domain domain) {
+    return (char *)(thread.caches[domain] + 1);
 }
 
-static void take_stack(void) {
-    size_t count = sealed.stacks_size / STACK;
+static void lock_stacks(void) {
+    for (enum domain domain = 0; domain < DOMAINS; domain++)
+        pages_lock(stack_end(domain) - LOCKED, LOCKED);
+}
+
+enum domain thread_stack_at(const void *address) {
+    const char *start = stack_end(LONG_TERM) - LONG_TERM_STACK;
+    return is_within(start, LONG_TERM_STACK, (uintptr_t)address) ? LONG_TERM : CONNECTION;
+}
+
+struct position thread_resting_position(void) {
+    if (thread.interruption)
+        return thread.interruption->position;
+    return (struct position){
+        .tops = {(char *)thread.caches[CONNECTION], (char *)thread.caches[LONG_TERM]}};
+}
+
+static bool make_stack(enum domain domain, char *start, char *end) {
+    thread.caches[domain] = (struct heap_cache *)end - 1;
+    return pages_protect(domain, start + GUARD, end - start - GUARD);
+}
+
+static void take_stacks(void) {
+    size_t count = sealed.stacks_size / STACKS;
     size_t index = 0;
     while (index < count && __atomic_test_and_set(&taken[index], __ATOMIC_ACQUIRE))
         index++;
-    char *stack = sealed.stacks + index * STACK;
-    if (index == count || !pages_protect(stack + GUARD, STACK - GUARD))
+    char *start = sealed.stacks + index * STACKS;
+    if (index == count || !make_stack(LONG_TERM, start, start + LONG_TERM_STACK) ||
+        !make_stack(CONNECTION, start + LONG_TERM_STACK, start + STACKS))
         stop_running("no room for another protected stack; raise `ulimit -v` or use fewer threads");
-    thread.cache = (struct heap_cache *)(stack + STACK) - 1;
-    thread.top = (char *)thread.cache;
-    pages_lock(stack_end() - LOCKED, LOCKED);
-    pthread_setspecific(exit_key, stack);
+    thread.position = thread_resting_position();
+    lock_stacks();
+    pthread_setspecific(exit_key, start);
 }
 
 // A handler may enter the domain first, and the thread must not get a second stack.
@@ -50,31 +74,31 @@ void thread_first_gate(void) {
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &before);
-    if (!thread.top)
-        take_stack();
+    if (!thread.position.tops[CONNECTION])
+        take_stacks();
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 // If another destructor enters the domain later, the thread gets a stack and comes here again.
-static void release_stack(void *stack) {
-    call_service(SERVICE_END_THREAD, NULL, 0);
-    thread.top = NULL;
+static void release_stacks(void *stack) {
+    call_service(SERVICE_END_THREAD, NULL, 0, LONG_TERM);
+    thread.position = (struct position){0};
     thread.interruption = NULL;
-    pages_release(stack, STACK);
-    __atomic_clear(&taken[((char *)stack - sealed.stacks) / STACK], __ATOMIC_RELEASE);
+    pages_release(stack, STACKS);
+    __atomic_clear(&taken[((char *)stack - sealed.stacks) / STACKS], __ATOMIC_RELEASE);
 }
 
 static void after_fork_in_child(void) {
-    call_service(SERVICE_LOCK, NULL, 0);
+    call_service(SERVICE_LOCK, NULL, 0, LONG_TERM);
     images_lock_globals();
-    pages_lock(stack_end() - LOCKED, LOCKED);
+    lock_stacks();
 }
 
 void threads_start(void) {
     uintptr_t place = LOWEST_PLACE + (random_word() % PLACES & -(uintptr_t)PAGE);
-    sealed.stacks_size = (size_t)MOST_STACKS * STACK;
+    sealed.stacks_size = (size_t)MOST_STACKS * STACKS;
     sealed.stacks = pages_reserve(&sealed.stacks_size, SHARE_OF_ADDRESS_LIMIT, place);
-    if (pthread_key_create(&exit_key, release_stack) != 0)
+    if (pthread_key_create(&exit_key, release_stacks) != 0)
         stop_starting("no thread-specific key is left");
     pthread_atfork(NULL, NULL, after_fork_in_child);
 }
@@ -87,14 +111,14 @@ struct start {
 // A new thread inherits PKRU, and so an open key if it was created inside the domain.
 static void *start_outside(void *allocated) {
     struct start start = *(struct start *)allocated;
-    close_domain();
+    close_domains();
     free(allocated);
     return start.function(start.argument);
 }
 
 // Redirects a thread that is being created inside the domain. Returns false if out of memory.
 static bool close_on_start(struct start *start) {
-    if (!thread.inside)
+    if (!thread.level)
         return true;
     struct start *allocated = malloc(sizeof *allocated);
     if (allocated) {

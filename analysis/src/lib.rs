@@ -8,6 +8,7 @@ pub mod plan;
 pub mod profile;
 mod target;
 pub mod trace;
+pub mod violations;
 
 pub use model::Model;
 pub use plan::Plan;

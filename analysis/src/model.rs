@@ -27,6 +27,9 @@ pub struct Model {
     pub name: String,
     /// SONAMEs. A program that loads one of them gets all.
     pub libraries: Vec<String>,
+    /// Those of `libraries` that face a peer, and are kept away from long-term secrets.
+    #[serde(default)]
+    pub protocol: Vec<String>,
     #[serde(default)]
     pub results_fit_rax: bool,
     pub shortest_secret: u8,
@@ -35,6 +38,9 @@ pub struct Model {
     pub allocator: Allocator,
     #[serde(default)]
     pub public: Vec<Public>,
+    /// Output that is a connection secret although long-term ones flow into it.
+    #[serde(default)]
+    pub connection: Vec<Public>,
     #[serde(default)]
     pub lends: Vec<Lends>,
     #[serde(default)]
@@ -206,7 +212,16 @@ impl Model {
             (1..=32).contains(&self.shortest_secret),
             "`shortest_secret` must lie between 1 and 32"
         );
-        for rule in &self.public {
+        if let Some(name) = self.protocol.iter().find(|n| !self.libraries.contains(n)) {
+            bail!("`protocol` lists {name:?}; name only some of `libraries`");
+        }
+        if let Some(rule) = self.connection.iter().find(|rule| rule.bytes.is_none()) {
+            bail!(
+                "the `connection` rule for {:?} needs `bytes` and `length`",
+                rule.functions
+            );
+        }
+        for rule in self.public.iter().chain(&self.connection) {
             ensure!(
                 rule.bytes.is_some() == rule.length.is_some(),
                 "the rule for {:?} needs both `bytes` and `length`, or neither",

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use harden_cfg::{Branch, Cfg};
@@ -10,6 +11,8 @@ use sha2::{Digest, Sha256};
 
 use crate::Model;
 use crate::profile::Place;
+
+const SOURCE_DIGITS: usize = 8;
 
 /// A path as it may appear in a message.
 pub fn shown(path: &Path) -> String {
@@ -38,6 +41,7 @@ pub struct Target {
     pub model: Model,
     /// In the order of the model's `libraries`. A [`Place`] counts in this list.
     pub members: Vec<Member>,
+    input_cfg: OnceLock<Option<Cfg>>,
 }
 
 impl Member {
@@ -132,6 +136,7 @@ impl Target {
             model,
             libraries,
             input,
+            input_cfg: OnceLock::new(),
         })
     }
 
@@ -144,6 +149,31 @@ impl Target {
     pub fn member_index(&self, image: &Image) -> Option<usize> {
         let soname = image.soname()?;
         self.members.iter().position(|m| m.soname == soname)
+    }
+
+    /// Names the stock files, so that a log is not applied to others.
+    pub fn sources(&self) -> String {
+        let members = self.members.iter().map(|member| member.sha256.clone());
+        let hashes = members.chain([digest(self.input.bytes())]);
+        let starts: Vec<String> = hashes
+            .map(|hash| hash[..SOURCE_DIGITS].to_owned())
+            .collect();
+        starts.join(" ")
+    }
+
+    /// A member's code, or after the last of them the input's, which is recovered on first use.
+    pub fn code(&self, index: usize) -> Option<(&Image, &Cfg)> {
+        if let Some(member) = self.members.get(index) {
+            return Some((&member.image, &member.cfg));
+        }
+        let is_separate = self.member_index(&self.input).is_none();
+        let recover = || is_separate.then(|| Cfg::recover(&self.input).ok())?;
+        Some((&self.input, self.input_cfg.get_or_init(recover).as_ref()?))
+    }
+
+    /// Whether a member is to be kept away from long-term secrets.
+    pub fn is_protocol(&self, member: usize) -> bool {
+        self.model.protocol.contains(&self.members[member].soname)
     }
 
     /// The entries of those functions among `names` that the domain exports.

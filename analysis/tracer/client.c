@@ -76,7 +76,7 @@ static void on_thread_start(void *context) {
     if (thread) {
         spare_threads = thread->next_spare;
         memset(thread->registers, 0, sizeof thread->registers);
-        thread->depth = thread->in_allocator = thread->pending_count = 0;
+        thread->node = thread->depth = thread->in_allocator = thread->pending_count = 0;
     } else {
         size_t words = (BUFFERED_BLOCKS + 1) * (size_t)(1 + BLOCK_INSTRUCTIONS * MOST_RECORDED);
         thread = store_reserve(sizeof *thread);
@@ -109,6 +109,8 @@ static void restart_counts(void) {
         instrument_instructions[id].runs = 0;
     for (uint32_t id = 1; id < objects.context_count; id++)
         objects.contexts[id].count = 0;
+    for (uint32_t id = 1; id < calls.count; id++)
+        calls.nodes[id].calls = calls.nodes[id].accesses = calls.nodes[id].secret_accesses = 0;
     kernel_tagged_output = 0;
 }
 
@@ -172,6 +174,7 @@ DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     lock = dr_mutex_create();
     config_read(argv[1]);
     objects_start();
+    calls_start();
     instrument_start();
     dr_register_bb_event(on_block);
     dr_register_thread_init_event(on_thread_start);

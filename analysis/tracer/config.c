@@ -6,6 +6,8 @@
 
 struct config config = {.image_count = 1};
 
+static struct map functions;
+
 // The file is a sequence of fields, each ended by a zero byte, so that paths need no quoting.
 struct fields {
     const char *next;
@@ -63,7 +65,13 @@ static void read_entry(struct fields *fields) {
         copy_path(config.output, text(fields));
     } else if (!strcmp(kind, "secret-files")) {
         unsigned index = claim(&config.secret_file_count, MOST_SECRET_FILES);
-        copy_path(config.secret_files[index], text(fields));
+        config.secret_files[index].tags = number(fields);
+        copy_path(config.secret_files[index].prefix, text(fields));
+    } else if (!strcmp(kind, "shortest-secret")) {
+        config.shortest_secret = number(fields);
+    } else if (!strcmp(kind, "function")) {
+        uint64_t image = number(fields);
+        *map_at(&functions, image << 48 | number(fields)) = 1;
     } else if (!strcmp(kind, "image")) {
         struct image *image = &config.images[claim(&config.image_count, MOST_IMAGES)];
         image->role = number(fields);
@@ -133,9 +141,15 @@ bool config_is_wrapper(unsigned image, uint64_t offset) {
     return false;
 }
 
-bool config_is_secret_file(const char *path) {
-    for (unsigned i = 0; i < config.secret_file_count; i++)
-        if (!strncmp(path, config.secret_files[i], strlen(config.secret_files[i])))
-            return true;
-    return false;
+bool config_is_function(unsigned image, uint64_t offset) {
+    return map_has(&functions, (uint64_t)image << 48 | offset);
+}
+
+uint8_t config_file_tags(const char *path) {
+    for (unsigned i = 0; i < config.secret_file_count; i++) {
+        const struct secret_files *files = &config.secret_files[i];
+        if (!strncmp(path, files->prefix, strlen(files->prefix)))
+            return files->tags;
+    }
+    return 0;
 }

@@ -35,6 +35,7 @@ enum action {
     ACTION_PUBLIC,        // `length` bytes at `pointer` are public, if `extra` is `expected`.
     ACTION_PUBLIC_RESULT, // The result is public.
     ACTION_WIPE,          // The library wipes the object at `pointer`.
+    ACTION_CONNECTION,    // Like ACTION_PUBLIC, but the bytes become connection secrets.
 };
 
 struct hook {
@@ -50,7 +51,10 @@ struct hook {
 
 struct config {
     char output[MAXIMUM_PATH];
-    char secret_files[MOST_SECRET_FILES][MAXIMUM_PATH]; // Path prefixes.
+    struct secret_files {
+        char prefix[MAXIMUM_PATH];
+        uint8_t tags;
+    } secret_files[MOST_SECRET_FILES];
     unsigned secret_file_count;
     struct image images[MOST_IMAGES];
     unsigned image_count;
@@ -62,6 +66,7 @@ struct config {
         uint64_t end;
     } wrappers[MOST_RANGES];
     unsigned wrapper_count;
+    unsigned shortest_secret;
 };
 
 extern struct config config;
@@ -71,4 +76,6 @@ void config_image_loaded(const module_data_t *module);
 void config_image_unloaded(const module_data_t *module);
 unsigned config_image_at(uintptr_t address);
 bool config_is_wrapper(unsigned image, uint64_t offset);
-bool config_is_secret_file(const char *path);
+// Whether one of the domain's functions starts here.
+bool config_is_function(unsigned image, uint64_t offset);
+uint8_t config_file_tags(const char *path);

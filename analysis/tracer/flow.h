@@ -43,6 +43,8 @@ struct block {
     uint32_t instruction_count;
     uint32_t flow_count;
     uint32_t record_size;
+    uint32_t access_count; // Instructions that touch memory.
+    bool is_thunk;         // It only jumps through a slot, as a PLT entry does.
     struct instruction **instructions;
     struct block *next;
     struct flow flows[];

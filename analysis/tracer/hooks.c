@@ -100,9 +100,9 @@ static void leave(struct thread *thread, const struct pending *call, uint64_t re
     uint64_t pointer = evaluate(&hook->pointer, call, result);
     uint64_t length = evaluate(&hook->length, call, result);
     uint64_t extra = evaluate(&hook->extra, call, result);
-    if (hook->action == ACTION_PUBLIC) {
+    if (hook->action == ACTION_PUBLIC || hook->action == ACTION_CONNECTION) {
         if (pointer && length <= LARGEST_OUTPUT && extra == hook->expected)
-            objects_declassify(pointer, length);
+            objects_declassify(pointer, length, hook->action == ACTION_PUBLIC ? 0 : TAG_CONNECTION);
         return;
     }
     clear_register(thread, GPR(RAX));

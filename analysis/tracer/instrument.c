@@ -61,7 +61,9 @@ static struct instruction *intern_instruction(void *context, instr_t *instr) {
                                  .image = image,
                                  .length = decode_sizeof(context, (byte *)address, NULL, NULL),
                                  .role = config.images[image].role,
-                                 .in_wrapper = config_is_wrapper(image, offset)};
+                                 .in_wrapper = config_is_wrapper(image, offset),
+                                 .is_push = instr_get_opcode(instr) == OP_push,
+                                 .starts_function = config_is_function(image, offset)};
     }
     return &instrument_instructions[*id];
 }
@@ -134,6 +136,10 @@ static bool is_atomic(instr_t *instr) {
            (instr_get_opcode(instr) == OP_xchg && instr_writes_memory(instr));
 }
 
+static bool jumps_through_slot(instr_t *instr) {
+    return instr_get_opcode(instr) == OP_jmp_ind && opnd_is_rel_addr(instr_get_target(instr));
+}
+
 // The buffer can be replayed only between blocks, so whatever needs that starts a new one.
 static unsigned cut_block(void *context, instrlist_t *code) {
     unsigned count = 0;
@@ -181,9 +187,11 @@ void instrument_block(void *context, instrlist_t *code) {
         if (flow_describe(instr, flow, recorded[block->flow_count])) {
             flow_sources[block->flow_count++] = instr;
             block->record_size += flow->recorded;
+            block->access_count += flow->recorded != 0;
         }
     }
     block->instructions[0]->starts_block = true;
+    block->is_thunk = count <= 2 && jumps_through_slot(instrlist_last(code));
 
     struct cursor at = {context, code, instrlist_first(code)};
     call_before_block(at, block->instructions[0]);

@@ -38,15 +38,13 @@ static struct transfer input_from(int file) {
     bool is_random = !strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random");
     return (struct transfer){.reads = true,
                              .is_socket = !strncmp(path, "socket:", strlen("socket:")),
-                             .tags = is_random                     ? TAG_CONNECTION
-                                     : config_is_secret_file(path) ? TAG_LONG_TERM
-                                                                   : 0};
+                             .tags = is_random ? TAG_CONNECTION : config_file_tags(path)};
 }
 
 static void move_bytes(struct thread *thread, struct transfer how, uintptr_t address, size_t size) {
     if (!size)
         return;
-    objects_note_access(thread, &system_call, address, size);
+    objects_accessed(thread, &system_call, address, size);
     if (!how.reads) {
         for (size_t i = 0; i < size; i++)
             kernel_tagged_output += *shadow_tags(address + i) != 0;

@@ -1,10 +1,11 @@
 #include "objects.h"
 
-enum { MOST_RECORDS = 1 << 26, LARGEST_FRAME = 8 << 20, GLOBAL_GRAIN = 8 };
+enum { MOST_RECORDS = 1 << 26, GLOBAL_GRAIN = 8 };
 
 struct objects objects;
 
 static struct map chain_ids;
+static struct map context_ids;
 static uint32_t spare_object;
 
 void objects_start(void) {
@@ -42,15 +43,15 @@ static uint32_t intern_chain(struct frame *frames, unsigned depth) {
     return chain;
 }
 
-static uint32_t intern_context(uint32_t chain, bool in_system) {
-    uint32_t *id = &objects.chains[chain].contexts[in_system];
+static uint32_t intern_context(uint32_t chain, uint32_t node, bool in_system) {
+    uint64_t *id = map_at(&context_ids, (uint64_t)chain << 32 | node << 1 | in_system);
     if (!*id) {
         const struct chain *site = &objects.chains[chain];
         while (site->call->in_wrapper && site->parent)
             site = &objects.chains[site->parent];
         *id = next_id(&objects.context_count);
-        objects.contexts[*id] =
-            (struct context){.chain = chain, .site = site->call->id, .in_system = in_system};
+        objects.contexts[*id] = (struct context){
+            .chain = chain, .node = node, .site = site->call->id, .in_system = in_system};
     }
     return *id;
 }
@@ -80,6 +81,7 @@ static void add_to_contexts(uint32_t id, const struct thread *thread) {
         context->received |= object->received || last.received;
         context->wiped |= object->wiped;
         context->tags |= object->tags;
+        context->long_term |= object->long_term;
         if (object->longest_run > context->longest_run)
             context->longest_run = object->longest_run;
         uint32_t outlived = calls_outlived(object, thread);
@@ -107,22 +109,39 @@ void objects_finish(void) {
     }
 }
 
+static bool holds_long_term(uintptr_t address, size_t size) {
+    return shadow_longest_run(address, size, TAG_LONG_TERM) >= config.shortest_secret;
+}
+
 static void note_run(struct object *object, uintptr_t address, size_t size, uint8_t tags) {
     object->tags |= tags;
-    if (object->longest_run == LONGEST_RUN)
+    bool may_be_long_term = tags & TAG_LONG_TERM && !object->long_term;
+    if (object->longest_run == LONGEST_RUN && !may_be_long_term)
         return;
     uintptr_t low = address - object->start > LONGEST_RUN ? address - LONGEST_RUN : object->start;
     uintptr_t high = address + size + LONGEST_RUN;
     if (high > object->start + object->size)
         high = object->start + object->size;
-    unsigned run = high > low ? shadow_longest_run(low, high - low) : 0;
+    if (high <= low)
+        return;
+    unsigned run = shadow_longest_run(low, high - low, ANY_TAG);
     if (run > object->longest_run)
         object->longest_run = run;
+    object->long_term |= may_be_long_term && holds_long_term(low, high - low);
 }
 
 static void judge_by_contents(struct object *object) {
     object->tags = shadow_union(object->start, object->size);
-    object->longest_run = object->tags ? shadow_longest_run(object->start, object->size) : 0;
+    object->longest_run =
+        object->tags ? shadow_longest_run(object->start, object->size, ANY_TAG) : 0;
+    object->long_term =
+        object->tags & TAG_LONG_TERM && holds_long_term(object->start, object->size);
+}
+
+static void note_touch(const struct thread *thread, struct object *object) {
+    object->last_node = thread->node;
+    if (thread->node)
+        *map_at(&calls.touches, (uint64_t)thread->node << 32 | object->context) = 1;
 }
 
 void object_allocated(struct thread *thread, uintptr_t start, size_t size, uintptr_t old_start) {
@@ -143,7 +162,7 @@ void object_allocated(struct thread *thread, uintptr_t start, size_t size, uintp
         retire(previous, NULL);
         return;
     }
-    uint32_t context = intern_context(chain, depth != thread->depth);
+    uint32_t context = intern_context(chain, thread->node, depth != thread->depth);
     objects.contexts[context].count++;
 
     uint32_t id = spare_object ? spare_object : next_id(&objects.count);
@@ -158,6 +177,7 @@ void object_allocated(struct thread *thread, uintptr_t start, size_t size, uintp
                                       .site = objects.contexts[context].site};
     shadow_set_owner(start, size, id);
     thread->newest_object = id;
+    note_touch(thread, &objects.all[id]);
     if (kept)
         judge_by_contents(&objects.all[id]);
 }
@@ -211,25 +231,41 @@ void objects_note_access(struct thread *thread, struct instruction *at, uintptr_
         *map_at(&objects.accesses, (uint64_t)at->id << 32 | object->site) = 1;
     }
     // String functions read past their object's end; that is no use of the next one.
-    if (!is_inside(thread, at) && address + size <= object->start + object->size)
-        object->handed_out = true;
+    if (address + size > object->start + object->size)
+        return;
+    object->handed_out |= !is_inside(thread, at);
+    if (object->last_node != thread->node)
+        note_touch(thread, object);
 }
 
 static void note_frame(struct thread *thread, struct instruction *at, uintptr_t address,
-                       uint8_t tags) {
+                       size_t size, uint8_t tags) {
+    // A push saves a caller's register. If that holds a secret, the caller has the domain open.
+    bool may_be_long_term = tags & TAG_LONG_TERM && !at->is_push;
+    uint32_t node = thread->node;
     for (unsigned depth = thread->depth; depth; depth--) {
-        const struct frame *frame = &thread->frames[depth - 1];
-        if (address < frame->slot) {
-            if (at && frame->slot - address <= LARGEST_FRAME)
-                at->frame |= tags;
-            return;
+        struct frame *frame = &thread->frames[depth - 1];
+        if (address >= frame->slot) {
+            at = frame->call;
+            node = frame->caller;
+            continue;
         }
-        at = frame->call;
+        if (!at || frame->slot - address > LARGEST_FRAME)
+            return;
+        at->frame |= tags;
+        if (address < frame->lowest_secret)
+            frame->lowest_secret = address;
+        size_t margin = config.shortest_secret - 1;
+        if (may_be_long_term && !calls.nodes[node].holds_long_term)
+            calls.nodes[node].holds_long_term =
+                holds_long_term(address - margin, size + 2 * margin);
+        return;
     }
 }
 
 static void note_global(unsigned image, uintptr_t address, size_t size, uint8_t tags) {
-    uint64_t run = shadow_longest_run(address - LONGEST_RUN, size + 2 * (size_t)LONGEST_RUN);
+    uint64_t run =
+        shadow_longest_run(address - LONGEST_RUN, size + 2 * (size_t)LONGEST_RUN, ANY_TAG);
     for (uintptr_t at = address & ~(uintptr_t)(GLOBAL_GRAIN - 1); at < address + size;
          at += GLOBAL_GRAIN) {
         uint64_t *global = global_at(&objects.secret_globals, image, at);
@@ -249,14 +285,16 @@ void objects_note_secret(struct thread *thread, struct instruction *at, uintptr_
     if (image)
         note_global(image, address, size, tags);
     else
-        note_frame(thread, at, address, tags);
+        note_frame(thread, at, address, size, tags);
 }
 
 // The output of a cipher is tagged while it is written, and known to be public only afterwards.
-void objects_declassify(uintptr_t address, size_t size) {
+void objects_declassify(uintptr_t address, size_t size, uint8_t tags) {
     if (!shadow_union(address, size))
         return;
-    shadow_fill(address, size, 0);
+    for (size_t i = 0; i < size; i++)
+        if (*shadow_tags(address + i))
+            *shadow_tags(address + i) = tags;
     struct object *object = object_at(address);
     if (object)
         judge_by_contents(object);

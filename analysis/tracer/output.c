@@ -46,9 +46,29 @@ static void write_allocations(void) {
         line("chain %u %u\n", objects.chains[id].call->id, objects.chains[id].parent);
     for (uint32_t id = 1; id < objects.context_count; id++) {
         const struct context *context = &objects.contexts[id];
-        line("context %u %u %llu %u %u %u %u %u %u %u\n", context->chain, context->site,
-             context->count, context->tags, context->longest_run, context->owner_depth,
-             context->in_system, context->handed_out, context->received, context->wiped);
+        line("context %u %u %u %llu %u %u %u %u %u %u %u %u\n", context->chain, context->site,
+             context->node, context->count, context->tags, context->longest_run,
+             context->owner_depth, context->in_system, context->handed_out, context->received,
+             context->wiped, context->long_term);
+    }
+}
+
+static void write_calls(void) {
+    for (uint32_t id = 1; id < calls.count; id++) {
+        const struct node *node = &calls.nodes[id];
+        line("node %u %u %u %llu %llu %llu %u %u %u\n", node->parent, node->branch, node->function,
+             node->calls, node->accesses, node->secret_accesses, node->holds_long_term,
+             node->reaches_up, node->calls_program);
+    }
+    // Most touches are of objects whose site never made a secret one, and are of no interest.
+    struct map secret_sites = {0};
+    for (uint32_t id = 1; id < objects.context_count; id++)
+        if (objects.contexts[id].tags)
+            map_at(&secret_sites, objects.contexts[id].site);
+    for (size_t i = 0; i < calls.touches.capacity; i++) {
+        uint64_t key = calls.touches.entries[i].key;
+        if (key && map_has(&secret_sites, objects.contexts[(uint32_t)key].site))
+            line("touch %u %u\n", (uint32_t)(key >> 32), (uint32_t)key);
     }
 }
 
@@ -73,6 +93,7 @@ void output_write(void) {
     objects_finish();
     write_instructions();
     write_allocations();
+    write_calls();
     write_map("access", &objects.accesses, 32);
     write_map("secret-global", &objects.secret_globals, 48);
     write_map("touched-global", &objects.touched_globals, 48);

@@ -65,6 +65,8 @@ static inline __attribute__((always_inline)) void run_data_flow(struct thread *t
             flow->at->loaded |= fold(read);
         all |= read;
     }
+    if (flow->recorded && all & TAG_LONG_TERM * EACH_BYTE)
+        calls.nodes[thread->node].secret_accesses++;
     if (all && flow->kind == FLOW_MIX)
         for (unsigned w = 0; w < words; w++)
             value[w] = fold(all) * EACH_BYTE;
@@ -142,6 +144,7 @@ static void run_rare_flow(struct thread *thread, const struct flow *flow,
         run_range(thread, flow, addresses);
     } else if (flow->kind == FLOW_SAVE_VECTORS || flow->kind == FLOW_RESTORE_VECTORS) {
         propagate_saved_vectors(thread, addresses[0], flow->wide, flow->kind == FLOW_SAVE_VECTORS);
+        thread_note_tags(thread, addresses[0]);
     } else {
         size_t kept = flow->kind == FLOW_CLEAR_UPPER ? 16 : 0;
         for (size_t i = 0; i < 16; i++)
@@ -177,6 +180,7 @@ static void run_records(struct thread *thread, const uint64_t *faulted) {
         while (faulted && next == end && count && block->flows[count - 1].at->offset >= *faulted)
             count--;
         block->runs++;
+        calls_run_block(thread, block);
         run_flows(thread, block->flows, count, record + 1);
         record = next;
     }

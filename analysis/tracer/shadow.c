@@ -31,11 +31,11 @@ uint8_t shadow_union(uintptr_t address, size_t size) {
     return tags;
 }
 
-unsigned shadow_longest_run(uintptr_t address, size_t size) {
+unsigned shadow_longest_run(uintptr_t address, size_t size, uint8_t tags) {
     unsigned longest = 0;
     unsigned run = 0;
     for (size_t i = 0; i < size && longest < LONGEST_RUN; i++) {
-        run = *shadow_tags(address + i) ? run + 1 : 0;
+        run = *shadow_tags(address + i) & tags ? run + 1 : 0;
         if (run > longest)
             longest = run;
     }

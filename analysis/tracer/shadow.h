@@ -3,9 +3,7 @@
 
 #include "store.h"
 
-#include <dr_api.h>
-
-enum { TAG_LONG_TERM = 1, TAG_CONNECTION = 2 };
+enum { TAG_LONG_TERM = 1, TAG_CONNECTION = 2, ANY_TAG = 3 };
 
 enum { REGION_BITS = 30, REGION_COUNT = 1 << (47 - REGION_BITS), GRANULE = 16 };
 #define REGION_SIZE ((size_t)1 << REGION_BITS)
@@ -41,6 +39,6 @@ void shadow_set_owner(uintptr_t address, size_t size, uint32_t object);
 // The union of the tags in a range.
 uint8_t shadow_union(uintptr_t address, size_t size);
 
-// The longest stretch of tagged bytes in a range, counted up to LONGEST_RUN.
+// The longest stretch of bytes with one of `tags` in a range, counted up to LONGEST_RUN.
 enum { LONGEST_RUN = 32 };
-unsigned shadow_longest_run(uintptr_t address, size_t size);
+unsigned shadow_longest_run(uintptr_t address, size_t size, uint8_t tags);

@@ -1,6 +1,5 @@
 #include "store.h"
 
-#include <dr_api.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
@@ -57,6 +56,10 @@ static void grow(struct map *map) {
     for (size_t i = 0; i < old.capacity; i++)
         if (old.entries[i].key)
             *probe(map, old.entries[i].key) = old.entries[i];
+}
+
+bool map_has(const struct map *map, uint64_t key) {
+    return map->capacity && probe(map, key)->key;
 }
 
 uint64_t *map_at(struct map *map, uint64_t key) {

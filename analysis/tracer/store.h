@@ -1,6 +1,7 @@
 // Memory and containers for the tracer, which runs without a C library.
 #pragma once
 
+#include <dr_api.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -22,5 +23,6 @@ struct map {
 
 // The pointer is good until the next call on the same map.
 uint64_t *map_at(struct map *map, uint64_t key);
+bool map_has(const struct map *map, uint64_t key);
 
 _Noreturn void fail(const char *cause);

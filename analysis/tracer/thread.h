@@ -17,17 +17,22 @@ struct instruction {
     uint8_t frame; // Tags stored in the frame of the function that holds this instruction.
     bool in_wrapper;
     bool starts_block;
+    bool starts_function;
+    bool is_push;
 };
 
 struct frame {
     uintptr_t slot;           // Where the return address lies.
     struct instruction *call; // NULL for a signal.
     uint64_t serial;
-    uint32_t chain; // Interned at the first allocation below it.
-    bool inside;    // The call was made inside the domain.
+    uintptr_t highest_touched; // Of the addresses above it, by this call and those below.
+    uintptr_t lowest_secret;   // Of the tagged bytes in it; `slot` if it has none.
+    uint32_t caller;           // The node of the call tree from which the call was made.
+    uint32_t chain;            // Interned at the first allocation below it.
+    bool inside;               // The call was made inside the domain.
 };
 
-enum { ARGUMENTS = 12, MOST_FRAMES = 1 << 20, MOST_PENDING = 1024 };
+enum { LARGEST_FRAME = 8 << 20, ARGUMENTS = 12, MOST_FRAMES = 1 << 20, MOST_PENDING = 1024 };
 
 // A hooked call that has not returned yet.
 struct pending {
@@ -66,6 +71,8 @@ struct thread {
     unsigned depth;
     unsigned in_allocator;
     uint32_t newest_object;
+    uint32_t node;              // Of the call tree; 0 outside the domain.
+    struct instruction *branch; // The one that led here, through any PLT entries.
     unsigned pending_count;
     struct pending pending[MOST_PENDING];
     uint64_t system_call[6];
@@ -79,6 +86,8 @@ static inline bool is_inside(const struct thread *thread, const struct instructi
 
 void thread_call(struct thread *thread, struct instruction *call, uintptr_t slot);
 void thread_return(struct thread *thread, uintptr_t slot);
+// Tags were put at an address, which may lie in the newest frame.
+void thread_note_tags(struct thread *thread, uintptr_t address);
 
 // Counts calls on all threads, so that it orders frames and allocations.
 extern uint64_t thread_serial;

@@ -1,10 +1,13 @@
 //! From an input to its plan, for the main command and for `show`.
 
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use harden_analysis::trace::{self, Cache};
+use harden_analysis::violations::Log;
 use harden_analysis::{Model, Plan, Profile, Target, shown};
 use harden_elf::{Image, printable};
 use tempfile::TempDir;
@@ -16,9 +19,77 @@ pub struct Analysis {
     pub target: Target,
     pub profile: Profile,
     pub plan: Plan,
+    pub log: Log,
 }
 
-pub fn analyse(input: Image, model_files: &[PathBuf], progress: &Progress) -> Result<Analysis> {
+/// What goes into a plan, besides the input.
+pub struct Ingredients<'a> {
+    pub models: &'a [PathBuf],
+    /// Traced profiles and logs of violations.
+    pub profiles: &'a [PathBuf],
+    pub logs_violations: bool,
+}
+
+pub enum Recording {
+    Profile(Box<Profile>),
+    Log(Log),
+}
+
+impl Recording {
+    /// `None` if the file is something else.
+    pub fn open(path: &Path) -> Result<Option<Self>> {
+        let read = || -> Result<Option<Self>> {
+            // Opening a FIFO would wait for a writer.
+            if !fs::metadata(path)?.is_file() {
+                return Ok(None);
+            }
+            let mut start = Vec::new();
+            File::open(path)?.take(64).read_to_end(&mut start)?;
+            Ok(if Profile::is_json(&start) {
+                Some(Self::Profile(Box::new(Profile::from_json(&fs::read(
+                    path,
+                )?)?)))
+            } else if Log::is_log(&start) {
+                Some(Self::Log(Log::parse(&fs::read(path)?)?))
+            } else {
+                None
+            })
+        };
+        read().with_context(|| shown(path))
+    }
+}
+
+/// The merged profiles, if there are any, and the merged logs.
+fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Option<Profile>, Log)> {
+    let (mut merged, mut logs): (Option<Profile>, _) = (None, Log::default());
+    for path in paths {
+        let at = shown(path);
+        ensure!(
+            path.exists(),
+            "{at}: no such file; give --profile a profile or a log of violations"
+        );
+        match Recording::open(path)? {
+            Some(Recording::Log(log)) => {
+                log.check_sources(target).context(at)?;
+                logs.add(log);
+            }
+            Some(Recording::Profile(profile)) => {
+                trace::check_images(target, &profile).context(at)?;
+                match &mut merged {
+                    Some(all) => all.merge(*profile),
+                    None => merged = Some(*profile),
+                }
+            }
+            None => bail!(
+                "{at}: is neither a profile nor a log of violations; give --profile a file that \
+                 harden or a program under --on-violation log wrote"
+            ),
+        }
+    }
+    Ok((merged, logs))
+}
+
+pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
     ensure!(
         !input.needed().is_empty() || input.soname().is_some(),
         "{}: nothing to protect: it is statically linked; use a build that loads its crypto \
@@ -26,15 +97,17 @@ pub fn analyse(input: Image, model_files: &[PathBuf], progress: &Progress) -> Re
          secrets",
         shown(input.path())
     );
-    let models = model_files.iter().map(|path| Model::open(path));
+    let models = ingredients.models.iter().map(|path| Model::open(path));
     let models = models.chain(Model::built_in().into_iter().map(Ok));
     let target = Target::load(input, models.collect::<Result<_>>()?)?;
-    let profile = find_profile(&target, progress)?;
-    let plan = Plan::make(&target, &profile)?;
+    let (given, log) = read_recordings(&target, ingredients.profiles)?;
+    let profile = given.map_or_else(|| find_profile(&target, progress), Ok)?;
+    let plan = Plan::make(&target, &profile, &log, ingredients.logs_violations)?;
     Ok(Analysis {
         target,
         profile,
         plan,
+        log,
     })
 }
 

@@ -11,6 +11,7 @@ mod protect;
 mod publish;
 mod replace;
 mod report;
+mod review;
 mod scan;
 mod show;
 mod unbundled;
@@ -26,6 +27,7 @@ const EXAMPLES: &str = "\
 Examples:
   harden /usr/sbin/nginx -o nginx.protected
   harden show /usr/sbin/nginx
+  harden /usr/sbin/nginx -o nginx.staging --on-violation log
   harden audit /usr/lib
   harden verify nginx.protected
   harden scan --pid 1234 --secret file:server.key
@@ -57,7 +59,7 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Say what would be protected in a stock file, or what an output or a profile holds
+    /// Say what would be protected in a stock file, or what an output, a profile or a log holds
     Show(show::Args),
     /// Report WRPKRU and XRSTOR sequences in files, folders, packages, archives or a process
     Audit(audit::Args),

@@ -1,18 +1,18 @@
 //! The main command: the whole pipeline, from a stock file to a hardened one.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
-use harden_analysis::digest;
+use anyhow::{Result, bail};
+use harden_analysis::{digest, shown};
 use harden_elf::Image;
 use harden_rewriter::domain;
 
-use crate::analyse::{Analysis, analyse};
+use crate::analyse::{Analysis, Ingredients, analyse};
 use crate::output::{self, Format};
 use crate::progress::Progress;
 use crate::publish::Destination;
-use crate::report::Report;
+use crate::report::{Report, ReportFile};
 
 /// As `runtime/tables.h` expects.
 const PLAN_ID_SIZE: usize = 32;
@@ -24,6 +24,51 @@ pub struct Args {
     /// Where to write the result; its libraries go to OUTPUT.libs/
     #[arg(long, short)]
     output: PathBuf,
+    /// A profile to use in place of tracing, or a log of violations to add gates for; repeatable
+    #[arg(long = "profile", value_name = "FILE")]
+    profiles: Vec<PathBuf>,
+    /// What an access to protected memory from the wrong code does
+    #[arg(long, value_enum, default_value_t)]
+    on_violation: OnViolation,
+    /// Where the output logs violations [default: OUTPUT.violations, wherever OUTPUT is then]
+    #[arg(long, value_name = "FILE")]
+    violation_log: Option<PathBuf>,
+    /// Also write what was protected as JSON or HTML, by the file's extension
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+enum OnViolation {
+    /// End the process
+    #[default]
+    Abort,
+    /// Record it and allow it; for staging, since nothing is then protected
+    Log,
+}
+
+/// The log's path as the user is told it, and as the runtime finds it from its own folder.
+fn log_paths(args: &Args) -> Result<Option<(PathBuf, PathBuf)>> {
+    if args.on_violation == OnViolation::Abort {
+        if let Some(path) = &args.violation_log {
+            bail!(
+                "{}: would never be written; add --on-violation log",
+                shown(path)
+            );
+        }
+        return Ok(None);
+    }
+    Ok(Some(match &args.violation_log {
+        Some(path) => (path.clone(), std::path::absolute(path)?),
+        None => {
+            let mut name = args.output.file_name().unwrap_or_default().to_owned();
+            name.push(".violations");
+            (
+                args.output.with_file_name(&name),
+                Path::new("..").join(name),
+            )
+        }
+    }))
 }
 
 pub fn run(
@@ -34,15 +79,37 @@ pub fn run(
 ) -> Result<ExitCode> {
     let input = Image::open(&args.input)?;
     let destination = Destination::check(&args.output, &input)?;
-    let analysis = analyse(input, models, progress)?;
+    let log = log_paths(args)?;
+    let in_use = args.profiles.iter().chain([&args.input, &args.output]);
+    let report_file = args
+        .report
+        .as_ref()
+        .map(|path| ReportFile::check(path, in_use))
+        .transpose()?;
+    let ingredients = Ingredients {
+        models,
+        profiles: &args.profiles,
+        logs_violations: log.is_some(),
+    };
+    let analysis = analyse(input, &ingredients, progress)?;
     destination.spares(&analysis.target)?;
 
     progress.step("Rewriting");
     let Analysis { target, plan, .. } = &analysis;
-    let outputs = domain::rewrite(target, plan, &plan_id(&analysis), destination.folder_name())?;
+    let settings = domain::Settings {
+        plan_id: &plan_id(&analysis, log.is_some())?,
+        folder: destination.folder_name(),
+        log: log.as_ref().map(|paths| paths.1.as_path()),
+    };
+    let outputs = domain::rewrite(target, plan, &settings)?;
     crate::verify::outputs(target, &outputs)?;
-    let report = Report::of_outputs(&analysis, &outputs);
+    let report = Report::of_outputs(
+        &analysis,
+        &outputs,
+        log.as_ref().map(|paths| paths.0.as_path()),
+    );
     destination.publish(&outputs, &report)?;
+    report_file.map(|file| file.write(&report)).transpose()?;
 
     progress.finish();
     for warning in report.warning_lines() {
@@ -58,14 +125,19 @@ pub fn run(
 /// Names all that the runtime's tables and the libraries' stubs depend on.
 fn plan_id(
     Analysis {
-        target, profile, ..
+        target,
+        profile,
+        log,
+        ..
     }: &Analysis,
-) -> String {
+    logs_violations: bool,
+) -> Result<String> {
     let parts = [
         &profile.to_json(),
+        &serde_json::to_vec(&(&log.violations, logs_violations))?,
         target.model.text.as_bytes(),
         harden_runtime::LIBRARY,
         env!("CARGO_PKG_VERSION").as_bytes(),
     ];
-    digest(parts.map(digest).concat().as_bytes())[..PLAN_ID_SIZE].to_owned()
+    Ok(digest(parts.map(digest).concat().as_bytes())[..PLAN_ID_SIZE].to_owned())
 }

@@ -182,7 +182,7 @@ impl Destination {
             fs::set_permissions(&libraries, Permissions::from_mode(0o755))?;
             write_file(
                 &libraries.join(MANIFEST),
-                &serde_json::to_vec_pretty(report)?,
+                &serde_json::to_vec(report)?,
                 0o644,
             )?;
             for output in outputs {

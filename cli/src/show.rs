@@ -1,25 +1,30 @@
-//! `harden show`: looks at a stock file, an output or a profile, and changes none of them.
+//! `harden show`: looks at a stock file, an output, a profile or a log, and changes none of them.
 
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use harden_analysis::{Profile, shown};
 use harden_elf::{Image, printable};
 use harden_rewriter::domain::libraries_folder;
 use serde_json::json;
 
-use crate::analyse::analyse;
+use crate::analyse::{Ingredients, Recording, analyse};
 use crate::output::{self, Format};
 use crate::progress::Progress;
-use crate::report::Report;
+use crate::report::{Report, ReportFile};
+use crate::review;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A program or library, stock or hardened, or a profile
+    /// A program or library, stock or hardened, a profile, or a log of violations
     input: PathBuf,
+    /// For a stock file: a profile or a log of violations to plan with; repeatable
+    #[arg(long = "profile", value_name = "FILE")]
+    profiles: Vec<PathBuf>,
+    /// Also write the result as JSON or HTML, by the file's extension
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
 }
 
 pub fn run(
@@ -28,34 +33,51 @@ pub fn run(
     format: Format,
     progress: &Progress,
 ) -> Result<ExitCode> {
-    if is_profile(&args.input) {
-        show_profile(&args.input, format)?;
+    let at = shown(&args.input);
+    // Where the input cannot be read at all, opening it as an image says so best.
+    let is_readable = args.input.is_file() && std::fs::File::open(&args.input).is_ok();
+    let recording = is_readable.then(|| Recording::open(&args.input));
+    if let Some(recording) = recording.transpose()?.flatten() {
+        ensure!(
+            args.profiles.is_empty() && args.report.is_none(),
+            "{at}: is not a program or a library; leave out --profile and --report"
+        );
+        match recording {
+            Recording::Profile(profile) => show_profile(&profile, format)?,
+            Recording::Log(log) => review::show(&args.input, &log, format)?,
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let image = Image::open(&args.input)?;
+    let in_use = args.profiles.iter().chain([&args.input]);
+    let file = args
+        .report
+        .as_ref()
+        .map(|path| ReportFile::check(path, in_use))
+        .transpose()?;
     let report = if image.version_note(harden_runtime::NOTE_PREFIX).is_some() {
+        ensure!(
+            args.profiles.is_empty(),
+            "{at}: is already hardened; give --profile with the original"
+        );
         // Only the runtime itself names no folder, and it lies in that folder.
         let folder = libraries_folder(&image).unwrap_or_default();
         Report::open(&harden_elf::origin(&image).join(folder))?
     } else {
-        Report::of_plan(&analyse(image, models, progress)?)
+        let ingredients = Ingredients {
+            models,
+            profiles: &args.profiles,
+            logs_violations: false,
+        };
+        Report::of_plan(&analyse(image, &ingredients, progress)?)
     };
+    file.map(|file| file.write(&report)).transpose()?;
     progress.finish();
     output::print(format, &report, |out| report.write_details(out))?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn is_profile(path: &Path) -> bool {
-    let mut start = [0; 32];
-    // Opening a FIFO would wait for a writer.
-    path.is_file()
-        && File::open(path).is_ok_and(|mut file| file.read_exact(&mut start).is_ok())
-        && Profile::is_json(&start)
-}
-
-fn show_profile(path: &Path, format: Format) -> Result<()> {
-    let read = || Profile::from_json(&fs::read(path)?);
-    let profile = read().with_context(|| shown(path))?;
+fn show_profile(profile: &Profile, format: Format) -> Result<()> {
     let accesses = || profile.accesses.values();
     let secret_objects = profile
         .allocations
@@ -77,6 +99,7 @@ fn show_profile(path: &Path, format: Format) -> Result<()> {
         ),
         ("allocation_sites", profile.sites.len()),
         ("secret_call_chains", secret_objects.count()),
+        ("long_term_sites", profile.needs.sites.len()),
         ("secret_global_words", profile.secret_globals.len()),
         ("tagged_bytes_written_out", profile.tagged_output as usize),
     ];

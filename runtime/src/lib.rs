@@ -28,12 +28,22 @@ pub const STREAMS: &[(&str, &str)] = &[
 ];
 
 /// Offsets in a library's `struct links`.
-pub const LINK_INSIDE_OFFSET: u64 = 0;
+pub const LINK_LEVEL_OFFSET: u64 = 0;
 pub const LINK_GATE: u64 = 8;
+/// The domains' bits in PKRU, all the others, and then what the former must be at each level.
+pub const LINK_KEY_BITS: u64 = 16;
+pub const LINK_OTHER_BITS: u64 = 20;
+pub const LINK_STATES: u64 = 24;
 
-/// Values of a thread's `verdict`, the byte after its `inside` flag.
+/// Values of a thread's `level`: how many domains are open.
+pub const LEVEL_OUTSIDE: u8 = 0;
+pub const LEVEL_CONNECTION: u8 = 1;
+pub const LEVEL_LONG_TERM: u8 = 2;
+
+/// Values of a thread's `verdict`, the byte after its `level`.
 pub const VERDICT_ORDINARY: u8 = 1;
-pub const VERDICT_PROTECT: u8 = 2;
+pub const VERDICT_CONNECTION: u8 = 2;
+pub const VERDICT_EITHER: u8 = 3;
 
 /// What a gate copies of its caller's stack, without and with `many_arguments`.
 pub const FEW_ARGUMENT_BYTES: u32 = 128;
@@ -42,10 +52,7 @@ pub const MANY_ARGUMENT_BYTES: u32 = 1024;
 /// How the version note of every hardened file begins; the format's version follows.
 pub const NOTE_PREFIX: &str = "harden ";
 
-/// The note of a file that belongs to a plan, with its image number and address if it has them.
-pub fn note(plan_id: &str, link: Option<(usize, u64)>) -> String {
-    let link = link.map_or(String::new(), |(image, at)| {
-        format!(" image {image} at {at:x}")
-    });
-    format!("{NOTE_PREFIX}1 plan {plan_id}{link}")
+/// The note of a file that belongs to a plan, with its image number and the address of its links.
+pub fn note(plan_id: &str, image: usize, address: u64) -> String {
+    format!("{NOTE_PREFIX}1 plan {plan_id} image {image} at {address:x}")
 }

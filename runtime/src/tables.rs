@@ -2,30 +2,39 @@
 
 use std::ops::Range;
 
-/// Gate 0 leads to the runtime's own services.
-pub const FIRST_GATE: u32 = 1;
+/// The gates before this lead to the runtime's own services, one for each domain.
+pub const FIRST_GATE: u32 = 2;
 
 const MOST_IMAGES: usize = 16;
 const SONAME_SIZE: usize = 56;
+const IMAGE_SIZE: usize = 12 + SONAME_SIZE;
 const DOMAIN_SIZE: usize = 32;
+const SOURCES_SIZE: usize = 144;
 const EDGE_SIZE: usize = 12;
 
 /// The two values of an edge's `next` that are no edge's number.
-const NEXT_PROTECT: usize = 0;
+const NEXT_LEAF: usize = 0;
 const NEXT_ROOT: usize = 1;
 const FIRST_EDGE: usize = 2;
 
+#[derive(Default)]
 pub struct Image {
     pub soname: String,
     /// One past its highest address.
     pub size: u64,
+    pub is_protocol: bool,
 }
 
+#[derive(Default)]
 pub struct Gate {
     pub image: usize,
     pub address: u64,
     pub many_arguments: bool,
     pub wide_result: bool,
+    /// The function runs with the long-term domain open, or closed, whatever its caller had.
+    pub raises: bool,
+    pub lowers: bool,
+    pub no_arguments: bool,
     pub lent_bytes: u16,
 }
 
@@ -42,8 +51,10 @@ pub struct Edge {
     pub node: u32,
     /// An image and a return address in it, or `None` for any address outside the domain.
     pub place: Option<(usize, u64)>,
-    /// The node and the frame to go on with, or `None` to protect the object.
+    /// The node and the frame to go on with, or `None` where the chain ends.
     pub next: Option<(u32, Frame)>,
+    /// At the root: the chains from here are those whose objects do not go to the heap.
+    pub inverts: bool,
 }
 
 /// A PLT slot of `image` that may point to `function` in `callee_image` in place of its `stub`.
@@ -55,14 +66,35 @@ pub struct Shortcut {
     pub function: u64,
 }
 
+/// What is known of some code, should it touch long-term secrets outside a gate.
+pub struct Permit {
+    pub image: usize,
+    pub code: Range<u64>,
+    pub fact: Fact,
+}
+
+pub enum Fact {
+    Unseen,
+    KeyOperation,
+    /// It touched objects from the allocation at this image and return address.
+    Handles(usize, u64),
+}
+
 pub struct Tables {
     pub domain: String,
+    pub sources: String,
     pub images: Vec<Image>,
+    /// It counts after the images. Its size is 0 if it is one of them.
+    pub input: Image,
     pub gates: Vec<Gate>,
-    /// Sorted by node.
-    pub edges: Vec<Edge>,
+    /// For the connection heap, then the long-term one. Sorted by node.
+    pub trees: [Vec<Edge>; 2],
     pub pages: Vec<(usize, Range<u64>)>,
     pub shortcuts: Vec<Shortcut>,
+    /// Sorted by fact, and then by place.
+    pub permits: Vec<Permit>,
+    /// Where violations are logged, absolute or from the runtime's folder.
+    pub log: Option<Vec<u8>>,
 }
 
 fn name(text: &str, size: usize) -> Option<Vec<u8>> {
@@ -81,86 +113,139 @@ fn half_word(value: usize) -> Option<[u8; 2]> {
     value.try_into().ok().map(u16::to_le_bytes)
 }
 
+fn flags<const N: usize>(bits: [bool; N]) -> u8 {
+    bits.iter()
+        .rev()
+        .fold(0, |all, &bit| all << 1 | u8::from(bit))
+}
+
+/// Where each image starts among the places, which count through all of them.
+struct Places(Vec<u64>);
+
+impl Places {
+    fn of(&self, image: usize, address: u64) -> Option<u32> {
+        u32::try_from(self.0.get(image)? + address).ok()
+    }
+}
+
 impl Tables {
     /// `None` if a name, an address or a frame is too large for its field.
     pub fn encode(&self) -> Option<Vec<u8>> {
-        if self.images.len() >= MOST_IMAGES {
+        if self.images.len() + 2 > MOST_IMAGES {
             return None;
         }
-        let mut images = vec![0; 8 + SONAME_SIZE];
-        let mut first_places = vec![0];
+        let mut body = vec![0; IMAGE_SIZE];
+        let mut places = Places(vec![0]);
         let mut next_place = 1;
         for image in &self.images {
-            first_places.push(next_place);
-            images.extend(word(next_place)?);
-            images.extend(word(image.size)?);
-            images.extend(name(&image.soname, SONAME_SIZE)?);
+            places.0.push(next_place);
+            body.extend(image.encode(next_place)?);
             next_place += image.size;
         }
-        let place_of = |edge: &Edge| match edge.place {
-            Some((image, address)) => u32::try_from(first_places.get(image)? + address).ok(),
-            None => Some(0),
-        };
-        let places: Vec<u32> = self.edges.iter().map(place_of).collect::<Option<_>>()?;
-        let root_size = self.edges.partition_point(|edge| edge.node == 0);
-        let index = root_index(&places[..root_size])?;
+        body.extend(self.input.encode(0)?);
 
-        let mut out = Vec::new();
-        out.extend(word(self.images.len() + 1)?);
-        out.extend(word(index.len())?);
-        out.extend(word(self.edges.len() + FIRST_EDGE)?);
-        out.extend(word(self.gates.len() + 1)?);
-        out.extend(word(self.pages.len())?);
-        out.extend(word(self.shortcuts.len())?);
-        out.extend(name(&self.domain, DOMAIN_SIZE)?);
-        out.extend(images);
-        out.extend(index.concat());
-        self.encode_edges(&places, &mut out)?;
-        out.extend([0; 8]);
-        for gate in &self.gates {
-            out.extend(word(gate.address)?);
-            out.push(gate.image.try_into().ok()?);
-            out.push(u8::from(gate.many_arguments) | u8::from(gate.wide_result) << 1);
-            out.extend(gate.lent_bytes.to_le_bytes());
+        let mut out = word(self.images.len() + 1)?.to_vec();
+        for edges in &self.trees {
+            let index_size = encode_tree(edges, &places, &mut body)?;
+            out.extend([word(index_size)?, word(edges.len() + FIRST_EDGE)?].concat());
+        }
+        let services = [false, true].map(|raises| Gate {
+            raises,
+            ..Gate::default()
+        });
+        for gate in services.iter().chain(&self.gates) {
+            body.extend(gate.encode()?);
         }
         for (image, pages) in &self.pages {
-            out.extend(
-                [
-                    word(*image)?,
-                    word(pages.start)?,
-                    word(pages.end - pages.start)?,
-                ]
-                .concat(),
-            );
+            let size = pages.end - pages.start;
+            body.extend([word(*image)?, word(pages.start)?, word(size)?].concat());
         }
         for one in &self.shortcuts {
-            out.extend([half_word(one.image)?, half_word(one.callee_image)?].concat());
-            out.extend([word(one.slot)?, word(one.stub)?, word(one.function)?].concat());
+            body.extend([half_word(one.image)?, half_word(one.callee_image)?].concat());
+            body.extend([word(one.slot)?, word(one.stub)?, word(one.function)?].concat());
         }
-        Some(out)
-    }
+        for permit in &self.permits {
+            body.extend(permit.encode(&places)?);
+        }
+        let log = self.log.as_ref().map(|name| [name, &[0][..]].concat());
+        let log = log.unwrap_or_default();
 
-    fn encode_edges(&self, places: &[u32], out: &mut Vec<u8>) -> Option<()> {
-        let words = |bytes: i64| (bytes % 8 == 0).then_some(bytes / 8);
-        out.extend([0; FIRST_EDGE * EDGE_SIZE]);
-        for (index, (edge, place)) in self.edges.iter().zip(places).enumerate() {
-            let next = match edge.next {
-                None => NEXT_PROTECT,
-                Some((0, _)) => NEXT_ROOT,
-                Some((node, _)) => FIRST_EDGE + self.edges.partition_point(|e| e.node < node),
-            };
-            let frame = edge.next.unwrap_or_default().1;
-            let ends_node = self
-                .edges
-                .get(index + 1)
-                .is_none_or(|e| e.node != edge.node);
-            out.extend([word(*place)?, word(next)?].concat());
-            out.extend(u16::try_from(words(frame.size)?).ok()?.to_le_bytes());
-            out.extend(i8::try_from(words(frame.saved_rbp)?).ok()?.to_le_bytes());
-            out.push(u8::from(frame.base_is_rbp) | u8::from(ends_node) << 1);
-        }
-        Some(())
+        out.extend(word(self.gates.len() + services.len())?);
+        out.extend(word(self.pages.len())?);
+        out.extend(word(self.shortcuts.len())?);
+        out.extend(word(self.permits.len())?);
+        out.extend(word(log.len())?);
+        out.extend(name(&self.domain, DOMAIN_SIZE)?);
+        out.extend(name(&self.sources, SOURCES_SIZE)?);
+        Some([out, body, log].concat())
     }
+}
+
+impl Image {
+    fn encode(&self, first_place: u64) -> Option<Vec<u8>> {
+        let numbers = [
+            word(first_place)?,
+            word(self.size)?,
+            word(self.is_protocol)?,
+        ];
+        Some([numbers.concat(), name(&self.soname, SONAME_SIZE)?].concat())
+    }
+}
+
+impl Gate {
+    fn encode(&self) -> Option<Vec<u8>> {
+        let flags = flags([
+            self.many_arguments,
+            self.wide_result,
+            self.raises,
+            self.lowers,
+            self.no_arguments,
+        ]);
+        let image = self.image.try_into().ok()?;
+        let lent = self.lent_bytes.to_le_bytes();
+        Some([&word(self.address)?[..], &[image, flags], &lent].concat())
+    }
+}
+
+impl Permit {
+    fn encode(&self, places: &Places) -> Option<Vec<u8>> {
+        let fact = match self.fact {
+            Fact::Unseen => 1,
+            Fact::KeyOperation => 2,
+            Fact::Handles(image, site) => places.of(image, site)?,
+        };
+        let start = places.of(self.image, self.code.start)?;
+        let end = places.of(self.image, self.code.end)?;
+        Some([start, end, fact].map(u32::to_le_bytes).concat())
+    }
+}
+
+/// Returns the size of its index.
+fn encode_tree(edges: &[Edge], places: &Places, out: &mut Vec<u8>) -> Option<usize> {
+    let place_of = |edge: &Edge| {
+        edge.place
+            .map_or(Some(0), |(image, at)| places.of(image, at))
+    };
+    let places: Vec<u32> = edges.iter().map(place_of).collect::<Option<_>>()?;
+    let index = root_index(&places[..edges.partition_point(|edge| edge.node == 0)])?;
+    out.extend(index.concat());
+
+    let words = |bytes: i64| (bytes % 8 == 0).then_some(bytes / 8);
+    out.extend([0; FIRST_EDGE * EDGE_SIZE]);
+    for (number, (edge, place)) in edges.iter().zip(places).enumerate() {
+        let next = match edge.next {
+            None => NEXT_LEAF,
+            Some((0, _)) => NEXT_ROOT,
+            Some((node, _)) => FIRST_EDGE + edges.partition_point(|e| e.node < node),
+        };
+        let frame = edge.next.unwrap_or_default().1;
+        let ends_node = edges.get(number + 1).is_none_or(|e| e.node != edge.node);
+        out.extend([word(place)?, word(next)?].concat());
+        out.extend(u16::try_from(words(frame.size)?).ok()?.to_le_bytes());
+        out.extend(i8::try_from(words(frame.saved_rbp)?).ok()?.to_le_bytes());
+        out.push(flags([frame.base_is_rbp, ends_node, edge.inverts]));
+    }
+    Some(index.len())
 }
 
 fn root_index(places: &[u32]) -> Option<Vec<[u8; 2]>> {

@@ -12,6 +12,7 @@ mod go;
 mod jump_table;
 mod layout;
 mod liveness;
+mod loops;
 mod lsda;
 mod model;
 mod plausible;
@@ -181,7 +182,8 @@ impl Cfg {
         }
     }
 
-    fn slot_of(&self, target: Target) -> Option<Vaddr> {
+    /// The GOT slot that a branch goes through, itself or by way of the PLT.
+    pub fn slot_of(&self, target: Target) -> Option<Vaddr> {
         match target {
             Target::Direct(address) => self.plt_entry_at(address).map(|entry| entry.slot),
             Target::Slot(slot) => Some(slot),

@@ -133,7 +133,52 @@ static void use_strings(void) {
     }
 }
 
+// Public data takes much of the route that keys take, and must not get their domain by it.
+static void read_public_files(const char *name) {
+    X509 *certificate = load_certificate(name);
+    EVP_PKEY *key = MADE(X509_get0_pubkey(certificate));
+    BIO *file = MADE(BIO_new(BIO_s_mem()));
+    MUST(i2d_X509_bio(file, certificate));
+    X509_free(MADE(d2i_X509_bio(file, NULL)));
+    // Many d2i_*_bio functions are macros for this.
+    MUST(i2d_X509_bio(file, certificate));
+    X509_free(MADE(ASN1_d2i_bio_of(X509, X509_new, d2i_X509, file, NULL)));
+    MUST(i2d_PUBKEY_bio(file, key));
+    EVP_PKEY_free(MADE(d2i_PUBKEY_bio(file, NULL)));
+    MUST(PEM_write_bio_PUBKEY(file, key));
+    EVP_PKEY_free(MADE(PEM_read_bio_PUBKEY(file, NULL, NULL, NULL)));
+    if (PEM_write_bio_Parameters(file, key) > 0)
+        EVP_PKEY_free(MADE(PEM_read_bio_Parameters(file, NULL)));
+    MUST(PEM_write_bio_X509(file, certificate));
+    sk_X509_INFO_pop_free(MADE(PEM_X509_INFO_read_bio(file, NULL, NULL, NULL)), X509_INFO_free);
+    BIO_free(file);
+    X509_free(certificate);
+}
+
+// A key file holds these too, and there they count as secret.
+static void read_public_parameters(void) {
+    BIO *file = MADE(BIO_new(BIO_s_mem()));
+    if (is_prepared("dh")) {
+        DH *group = MADE(DH_new_by_nid(NID_ffdhe2048));
+        MUST(PEM_write_bio_DHparams(file, group));
+        DH_free(group);
+        group = MADE(PEM_read_bio_DHparams(file, NULL, NULL, NULL));
+        MUST(DH_security_bits(group));
+        DH_free(group);
+    }
+    EC_GROUP *curve = MADE(EC_GROUP_new_by_curve_name(NID_X9_62_prime256v1));
+    MUST(PEM_write_bio_ECPKParameters(file, curve));
+    EC_GROUP_free(curve);
+    EC_GROUP_free(MADE(PEM_read_bio_ECPKParameters(file, NULL, NULL, NULL)));
+    BIO_free(file);
+}
+
 void run_containers(void) {
+    read_public_parameters();
+    if (is_prepared("dsa"))
+        read_public_files("dsa");
+    read_public_files("rsa");
+    read_public_files("p256");
     use_messages("rsa");
     use_messages("p256");
     use_buffers();

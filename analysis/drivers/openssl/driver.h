@@ -40,9 +40,11 @@ const char *public_path(const char *name, const char *extension);
 EVP_PKEY *load_key(const char *name);
 X509 *load_certificate(const char *name);
 EVP_PKEY *generate_key(const struct key_type *type);
-X509 *make_certificate(EVP_PKEY *key, const char *digest);
+X509 *make_certificate(EVP_PKEY *key, EVP_PKEY *signer, const char *digest);
 
-// Both come from files in the folder of secrets, and so are tagged.
+// Both come from files, and so are tagged. A symmetric key that a program supplies takes the same
+// paths as those of TLS records do, so it counts as a connection secret.
+#define SYMMETRIC_KEY_PATH "connection/bytes.bin"
 extern unsigned char secret_bytes[256];
 extern char passphrase[41];
 int give_passphrase(char *buffer, int size, int writing, void *unused);

@@ -3,6 +3,7 @@
 
 #include <openssl/decoder.h>
 #include <openssl/encoder.h>
+#include <openssl/err.h>
 #include <openssl/pkcs12.h>
 #include <openssl/store.h>
 #include <openssl/ui.h>
@@ -46,6 +47,9 @@ static void read_pem(const char *name, const char *extension, bool every_way) {
         MADE(PEM_read_bio_PrivateKey(open_key(name, extension), NULL, give_passphrase, NULL)));
     if (!every_way)
         return;
+    // With a wrong passphrase, OpenSSL tries again with its older reader.
+    EVP_PKEY_free(PEM_read_bio_PrivateKey(open_key(name, extension), NULL, NULL, passphrase + 1));
+    ERR_clear_error();
     FILE *file = MADE(fopen(secret_path(name, extension), "r"));
     EVP_PKEY_free(MADE(PEM_read_PrivateKey(file, NULL, NULL, passphrase)));
     fclose(file);

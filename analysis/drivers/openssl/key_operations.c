@@ -21,6 +21,23 @@ static void sign_and_verify(const struct key_type *type, EVP_PKEY *key) {
     EVP_MD_CTX_free(context);
 }
 
+// Each of the other ways to sign enters the library elsewhere, and so needs its own gate.
+static void sign_in_steps(const struct key_type *type, EVP_PKEY *key) {
+    unsigned char signature[LARGEST_RESULT];
+    size_t size;
+    EVP_MD_CTX *context = MADE(EVP_MD_CTX_new());
+    MUST(EVP_DigestSignInit(context, NULL, EVP_get_digestbyname(type->digest), NULL, key));
+    MUST(EVP_DigestSignUpdate(context, message, sizeof message));
+    MUST(EVP_DigestSignFinal(context, NULL, &size));
+    MUST(EVP_DigestSignFinal(context, signature, &size));
+    EVP_MD_CTX_free(context);
+    EVP_PKEY_CTX *bare = MADE(EVP_PKEY_CTX_new(key, NULL));
+    MUST(EVP_PKEY_sign_init(bare));
+    MUST(EVP_PKEY_sign(bare, NULL, &size, message, sizeof message));
+    MUST(EVP_PKEY_sign(bare, signature, &size, message, sizeof message));
+    EVP_PKEY_CTX_free(bare);
+}
+
 static void agree(EVP_PKEY *key, EVP_PKEY *peer) {
     unsigned char shared[LARGEST_RESULT];
     size_t size = sizeof shared;
@@ -138,10 +155,18 @@ static void use_older_structures(EVP_PKEY *key) {
     EVP_PKEY_free(wrapped);
 }
 
+static void check(EVP_PKEY *key) {
+    EVP_PKEY_CTX *context = MADE(EVP_PKEY_CTX_new(key, NULL));
+    MUST(EVP_PKEY_private_check(context));
+    MUST(EVP_PKEY_pairwise_check(context));
+    EVP_PKEY_CTX_free(context);
+}
+
 static void use_key(const struct key_type *type, EVP_PKEY *key, EVP_PKEY *fresh) {
     if (type->signs) {
         sign_and_verify(type, key);
-        X509 *certificate = make_certificate(fresh, type->digest);
+        // Only the loaded key signs, so that signing is always seen to need a long-term secret.
+        X509 *certificate = make_certificate(fresh, key, type->digest);
         look_at_certificate(certificate);
         X509_free(certificate);
     }
@@ -151,14 +176,15 @@ static void use_key(const struct key_type *type, EVP_PKEY *key, EVP_PKEY *fresh)
         encrypt_and_decrypt(key, RSA_PKCS1_PADDING);
         encrypt_and_decrypt(key, RSA_PKCS1_OAEP_PADDING);
         wrap_and_unwrap(key);
-        EVP_PKEY_CTX *context = MADE(EVP_PKEY_CTX_new(fresh, NULL));
-        MUST(EVP_PKEY_pairwise_check(context));
-        EVP_PKEY_CTX_free(context);
     }
+    // Testing the primes of a full-sized key would take most of the trace's time.
+    check(strncmp(type->algorithm, "RSA", 3) == 0 ? fresh : key);
     if (!strcmp(type->algorithm, "SM2"))
         encrypt_and_decrypt(key, 0);
-    if (!strcmp(type->name, "rsa") || !strcmp(type->name, "p256"))
+    if (!strcmp(type->name, "rsa") || !strcmp(type->name, "p256")) {
+        sign_in_steps(type, key);
         use_older_structures(key);
+    }
     export_and_import(type, key);
 }
 

@@ -124,8 +124,8 @@ void look_at_certificate(X509 *certificate) {
     GENERAL_NAMES_free(names);
 }
 
-static void read_secret(const char *name, void *bytes, size_t size) {
-    FILE *file = MADE(fopen(secret_path(name, "bin"), "r"));
+static void read_secret(const char *path, void *bytes, size_t size) {
+    FILE *file = MADE(fopen(path, "r"));
     MUST(fread(bytes, size, 1, file));
     fclose(file);
 }
@@ -145,8 +145,8 @@ int main(int argc, char **argv) {
     }
     for (size_t i = 0; argc == 2 && i < COUNT(workloads); i++) {
         if (!strcmp(argv[1], workloads[i].name)) {
-            read_secret("bytes", secret_bytes, sizeof secret_bytes);
-            read_secret("passphrase", passphrase, sizeof passphrase - 1);
+            read_secret(SYMMETRIC_KEY_PATH, secret_bytes, sizeof secret_bytes);
+            read_secret(secret_path("passphrase", "bin"), passphrase, sizeof passphrase - 1);
             workloads[i].run();
             return 0;
         }

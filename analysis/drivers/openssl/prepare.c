@@ -59,7 +59,7 @@ EVP_PKEY *generate_key(const struct key_type *type) {
     return key;
 }
 
-X509 *make_certificate(EVP_PKEY *key, const char *digest) {
+X509 *make_certificate(EVP_PKEY *key, EVP_PKEY *signer, const char *digest) {
     X509 *certificate = MADE(X509_new());
     X509_NAME *name = X509_get_subject_name(certificate);
     MUST(X509_set_version(certificate, X509_VERSION_3));
@@ -74,7 +74,7 @@ X509 *make_certificate(EVP_PKEY *key, const char *digest) {
         MADE(X509V3_EXT_conf_nid(NULL, NULL, NID_subject_alt_name, "DNS:localhost"));
     MUST(X509_add_ext(certificate, names, -1));
     X509_EXTENSION_free(names);
-    MUST(X509_sign(certificate, key, digest ? EVP_get_digestbyname(digest) : NULL));
+    MUST(X509_sign(certificate, signer, digest ? EVP_get_digestbyname(digest) : NULL));
     return certificate;
 }
 
@@ -110,10 +110,12 @@ static void write_key(const struct key_type *type, EVP_PKEY *key) {
 }
 
 static void write_certificate(const struct key_type *type, EVP_PKEY *key) {
-    X509 *certificate = make_certificate(key, type->digest);
+    X509 *certificate = make_certificate(key, key, type->digest);
     MUST(PEM_write_bio_X509(create(public_path(type->name, "crt")), certificate));
     PKCS12 *bundle = MADE(
-        PKCS12_create(passphrase, "name", key, certificate, NULL, 0, 0, ITERATIONS, ITERATIONS, 0));
+        // An encrypted certificate would count as a secret that was derived from the passphrase.
+        PKCS12_create(passphrase, "name", key, certificate, NULL, 0, -1, ITERATIONS, ITERATIONS,
+                      0));
     MUST(i2d_PKCS12_bio(create(public_path(type->name, "p12")), bundle));
     PKCS12_free(bundle);
     X509_free(certificate);
@@ -121,8 +123,9 @@ static void write_certificate(const struct key_type *type, EVP_PKEY *key) {
 
 void prepare(void) {
     MUST(mkdir("secret", S_IRWXU) == 0 && mkdir("public", S_IRWXU) == 0);
+    MUST(mkdir("connection", S_IRWXU) == 0);
     MUST(RAND_bytes(secret_bytes, sizeof secret_bytes));
-    MUST(BIO_write(create(secret_path("bytes", "bin")), secret_bytes, sizeof secret_bytes));
+    MUST(BIO_write(create(SYMMETRIC_KEY_PATH), secret_bytes, sizeof secret_bytes));
     for (size_t i = 0; i < sizeof passphrase - 1; i++)
         passphrase[i] = (char)('a' + secret_bytes[i] % 26);
     MUST(BIO_puts(create(secret_path("passphrase", "bin")), passphrase));

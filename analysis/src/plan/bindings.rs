@@ -14,16 +14,20 @@ pub struct Binding {
     pub function: Vaddr,
 }
 
-pub fn plan(target: &Target, index: usize) -> Vec<Binding> {
-    let member = &target.members[index];
-    // ld.so would bind these names to an earlier file's definition, and it still must.
-    let interposed: HashSet<&str> = target
+/// ld.so would bind these names to a file that comes before a library, and it still must.
+fn interposed(target: &Target, index: usize) -> HashSet<&str> {
+    target
         .search_order()
         .take_while(|image| target.member_index(image) != Some(index))
         .flat_map(|image| image.dynamic_symbols())
         .filter(|symbol| symbol.defined)
         .map(|symbol| symbol.name.as_str())
-        .collect();
+        .collect()
+}
+
+pub fn plan(target: &Target, index: usize) -> Vec<Binding> {
+    let member = &target.members[index];
+    let interposed = interposed(target, index);
     let bind = |branch: &Branch| {
         let symbol = member.symbol_behind(branch)?;
         let is_own = symbol.defined && symbol.kind == abi::STT_FUNC;
@@ -37,10 +41,18 @@ pub fn plan(target: &Target, index: usize) -> Vec<Binding> {
 
 /// The distance to another library is known only once both are loaded, so the runtime binds these.
 pub fn shortcuts(target: &Target, index: usize) -> Vec<(Vaddr, Place)> {
-    let others = target.members.iter().enumerate().filter(|m| m.0 != index);
+    // The stubs of a protocol library close the long-term domain, so no call may skip them.
+    let others = target
+        .members
+        .iter()
+        .enumerate()
+        .filter(|m| m.0 != index && !target.is_protocol(m.0));
     let exports: HashMap<&str, Place> = others
         .flat_map(|(other, member)| {
-            (member.exports()).map(move |s| (s.name.as_str(), Place::new(other, s.value)))
+            let interposed = interposed(target, other);
+            (member.exports())
+                .filter(move |symbol| !interposed.contains(symbol.name.as_str()))
+                .map(move |s| (s.name.as_str(), Place::new(other, s.value)))
         })
         .collect();
     let image = &target.members[index].image;

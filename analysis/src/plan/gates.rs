@@ -5,15 +5,24 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Result, ensure};
-use harden_cfg::{AddressLoad, StackArguments};
-use harden_elf::{Relocation, Vaddr, abi, printable};
+use harden_cfg::{AddressLoad, Cfg, StackArguments};
+use harden_elf::{Image, Relocation, Vaddr, abi};
 use harden_runtime::{FEW_ARGUMENT_BYTES, MANY_ARGUMENT_BYTES};
 
 use crate::profile::Place;
 use crate::{Profile, Target, shown};
 
+/// What a gate does to the long-term domain. Any gate opens the connection domain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Change {
+    Keep,
+    Raise,
+    Lower,
+}
+
 pub struct Gate {
     pub entry: Vaddr,
+    pub change: Change,
     /// It ran in the trace.
     pub seen: bool,
     /// It ran, and the domain takes its address, so calls from inside should pass the gate quickly.
@@ -35,6 +44,19 @@ pub struct Gates {
     pub dynamic_tags: Vec<(u32, Vaddr)>,
     pub relocations: Vec<Relocation>,
     pub loads: Vec<AddressLoad>,
+}
+
+pub fn has_many_arguments(image: &Image, cfg: &Cfg, entry: Vaddr) -> Result<bool> {
+    let StackArguments::Bytes(bytes) = cfg.stack_arguments(image, entry) else {
+        return Ok(true);
+    };
+    ensure!(
+        bytes <= MANY_ARGUMENT_BYTES,
+        "{}: the function at {entry} takes {bytes} bytes of stack arguments, and a gate passes \
+         {MANY_ARGUMENT_BYTES}; leave this library out of the model",
+        shown(image.path())
+    );
+    Ok(bytes > FEW_ARGUMENT_BYTES)
 }
 
 pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
@@ -95,24 +117,16 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
     let runs = |entry| profile.blocks.get(&Place::new(index, entry)).copied();
     let mut gates = Vec::new();
     for entry in entries {
-        let many_arguments = match cfg.stack_arguments(image, entry) {
-            StackArguments::Unbounded => true,
-            StackArguments::Bytes(bytes) => {
-                ensure!(
-                    bytes <= MANY_ARGUMENT_BYTES,
-                    "{}: the function at {entry} takes {bytes} bytes of stack arguments, and a \
-                     gate passes {MANY_ARGUMENT_BYTES}; leave {} out of the model",
-                    shown(image.path()),
-                    printable(&member.soname)
-                );
-                bytes > FEW_ARGUMENT_BYTES
-            }
-        };
         gates.push(Gate {
             entry,
+            change: if target.is_protocol(index) {
+                Change::Lower
+            } else {
+                Change::Keep
+            },
             seen: runs(entry).is_some(),
             hot: runs(entry).is_some() && address_taken.contains(&entry),
-            many_arguments,
+            many_arguments: has_many_arguments(image, cfg, entry)?,
             wide_result: !target.model.results_fit_rax,
             lent_bytes: lent_bytes(entry),
         });

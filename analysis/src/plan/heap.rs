@@ -17,8 +17,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use harden_cfg::BranchKind;
 use serde::{Deserialize, Serialize};
 
-use super::tree::{self, Edge, Rule};
-use crate::profile::{Context, Objects, Place, Tags};
+use super::tree::{self, Edge};
+use crate::profile::{Context, Objects, Place, Rule, Tags};
 use crate::{Profile, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,10 +56,6 @@ pub struct Heap {
 
 type Traced<'a> = (&'a Context, &'a Objects);
 
-fn is_shared(objects: &Objects) -> bool {
-    objects.handed_out || objects.received
-}
-
 fn escapes((context, objects): &Traced) -> bool {
     objects.owner_depth > context.calls.len()
 }
@@ -71,7 +67,7 @@ fn rules_for(
     function_of: impl Fn(Place) -> Option<Place>,
 ) -> (BTreeSet<Rule>, usize) {
     let (shared, private): (Vec<Traced>, Vec<Traced>) =
-        contexts.iter().partition(|c| is_shared(c.1));
+        contexts.iter().partition(|c| c.1.is_shared());
     let private: Vec<Traced> = private.into_iter().filter(|c| wanted(c.1)).collect();
     let general: HashSet<Option<Place>> = (shared.iter().flat_map(|c| &c.0.calls))
         .map(|call| function_of(call.call()))
@@ -164,7 +160,7 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
             _ => continue,
         };
         // The library wipes its general buffers too, so there wiping says nothing.
-        let serves_program = any(&is_shared);
+        let serves_program = any(&Objects::is_shared);
         let wanted = |objects: &Objects| is_secret(objects) || (objects.wiped && !serves_program);
         let (mut rules, mut lost) = rules_for(&contexts, wanted, |at| target.function_of(at));
         if secure.contains(&place) && !serves_program {
@@ -196,7 +192,7 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
             });
         }
     }
-    heap.edges = tree::build(target, &all_rules);
+    heap.edges = tree::build(target, &all_rules, &BTreeSet::new());
     heap
 }
 

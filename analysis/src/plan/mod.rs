@@ -1,9 +1,13 @@
-//! Decides what to protect. A plan is a pure function of a target and a profile.
+//! Decides what to protect. A plan is a pure function of a target, a profile and a log.
 
 mod bindings;
+mod calls;
 mod gates;
 mod globals;
 mod heap;
+mod logged;
+mod long_term;
+mod runs;
 mod tree;
 mod verdicts;
 mod warnings;
@@ -12,14 +16,20 @@ use anyhow::{Result, ensure};
 use harden_elf::Vaddr;
 
 pub use bindings::Binding;
-pub use gates::{Gate, Gates};
+pub use calls::{CallGate, Callee};
+pub use gates::{Change, Gate, Gates};
 pub use globals::Globals;
 pub use heap::{Heap, Reason, Site};
+pub use long_term::{Fact, GateReason, InnerGate, LongTerm, Permit, Point, Reach};
+pub use runs::{Moment, Run};
 pub use tree::{Edge, Next};
-pub use verdicts::Verdict;
+pub use verdicts::{Answer, Verdict};
 pub use warnings::Warning;
 
+use long_term::Points;
+
 use crate::profile::Place;
+use crate::violations::{Domain, Log};
 use crate::{Profile, Target, shown};
 
 /// What is done to one library of the domain.
@@ -31,26 +41,36 @@ pub struct MemberPlan {
     pub verdicts: Vec<Verdict>,
 }
 
+/// The gates of one file that serve only some callers, or some instructions.
+#[derive(Default)]
+pub struct LocalGates {
+    pub calls: Vec<CallGate>,
+    pub runs: Vec<Run>,
+}
+
 pub struct Plan {
     /// In the order of the target's members.
     pub members: Vec<MemberPlan>,
+    /// For each member, and then for the input, which has none if it is one of them.
+    pub local: Vec<LocalGates>,
+    /// The calls among those that a log asked for, outside the libraries that hold the secrets.
+    pub logged_calls: Vec<(Place, Domain)>,
+    pub reach: Reach,
     pub heap: Heap,
+    pub long_term: LongTerm,
     pub globals: Globals,
     pub warnings: Vec<Warning>,
 }
 
 impl Plan {
-    pub fn make(target: &Target, profile: &Profile) -> Result<Self> {
+    /// With `labels_objects`, the runtime can tell the site of each protected object.
+    pub fn make(
+        target: &Target,
+        profile: &Profile,
+        log: &Log,
+        labels_objects: bool,
+    ) -> Result<Self> {
         let heap = heap::plan(target, profile);
-        let plan_member = |index| {
-            let bindings = bindings::plan(target, index);
-            Ok(MemberPlan {
-                gates: gates::plan(target, profile, index)?,
-                verdicts: verdicts::plan(target, &heap.edges, index, &bindings),
-                bindings,
-                shortcuts: bindings::shortcuts(target, index),
-            })
-        };
         let globals = globals::plan(target, profile);
         ensure!(
             !profile.accesses.is_empty() || !heap.sites.is_empty(),
@@ -58,11 +78,60 @@ impl Plan {
             shown(target.members[0].image.path()),
             harden_elf::printable(&target.model.name)
         );
+        let enclose = |index| {
+            Ok(MemberPlan {
+                gates: gates::plan(target, profile, index)?,
+                bindings: bindings::plan(target, index),
+                shortcuts: bindings::shortcuts(target, index),
+                verdicts: Vec::new(),
+            })
+        };
+        let mut members: Vec<_> = (0..target.members.len())
+            .map(enclose)
+            .collect::<Result<_>>()?;
+
+        let points = Points::find(target, &members);
+        let mut long_term = long_term::plan(target, profile, &points, &heap.edges);
+        let logged = logged::plan(target, log, &points, &mut long_term.gates);
+        let mut local = Vec::new();
+        for index in 0..=members.len() {
+            let calls = calls::plan(target, &long_term, &logged, &points, index)?;
+            local.push(LocalGates {
+                calls,
+                runs: Vec::new(),
+            });
+        }
+        for (index, run) in logged.runs {
+            local[index].runs.push(run);
+        }
+        let protected = |site| match long_term.sites.contains(&site) {
+            _ if labels_objects => None,
+            true => Some(Answer::Either),
+            false => Some(Answer::Connection),
+        };
+        for (index, member) in members.iter_mut().enumerate() {
+            member.verdicts =
+                verdicts::plan(target, &heap.edges, &protected, index, &member.bindings);
+            for gate in &mut member.gates.gates {
+                if long_term
+                    .gates
+                    .contains_key(&Point::Entry(Place::new(index, gate.entry)))
+                {
+                    gate.change = Change::Raise;
+                }
+            }
+        }
         Ok(Self {
-            members: (0..target.members.len())
-                .map(plan_member)
-                .collect::<Result<_>>()?,
-            warnings: warnings::find(target, profile, &globals),
+            members,
+            local,
+            logged_calls: logged
+                .calls
+                .iter()
+                .map(|(&at, gate)| (at, gate.1))
+                .collect(),
+            reach: long_term::find_reach(target, profile, &points, &long_term.gates),
+            long_term,
+            warnings: [warnings::find(target, profile, &globals), logged.warnings].concat(),
             heap,
             globals,
         })

@@ -1,27 +1,27 @@
-//! Joins the heap's rules into the tree that the runtime walks at each allocation.
+//! Joins a heap's rules into the tree that the runtime walks at each allocation.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use harden_cfg::{BranchKind, FrameRule};
 
 use crate::Target;
-use crate::profile::Place;
-
-/// Return addresses, innermost first. `None`, only ever last, is any address outside the domain.
-pub type Rule = Vec<Option<Place>>;
+use crate::profile::{Place, Rule};
 
 #[derive(Clone, Copy)]
 pub enum Next {
-    Protect,
+    /// The rule has matched.
+    Leaf,
     /// Go on at this node, with the return address that the rule leads to.
     Node(u32, FrameRule),
 }
 
-/// Where a return address leads from a node. Node 0 is the root; with no edge, nothing is protected.
+/// Where a return address leads from a node. Node 0 is the root; with no edge, no rule matches.
 pub struct Edge {
     pub node: u32,
     pub place: Option<Place>,
     pub next: Next,
+    /// At the root: the rules from here name the objects that the heap does not take.
+    pub inverts: bool,
 }
 
 fn frame_rule(target: &Target, place: Option<Place>) -> Option<FrameRule> {
@@ -37,7 +37,7 @@ pub fn can_walk(target: &Target, rule: &Rule) -> bool {
     inner.iter().all(|&at| frame_rule(target, at).is_some())
 }
 
-pub fn build(target: &Target, rules: &BTreeSet<Rule>) -> Vec<Edge> {
+pub fn build(target: &Target, rules: &BTreeSet<Rule>, inverted: &BTreeSet<Place>) -> Vec<Edge> {
     let mut edges: BTreeMap<(u32, Option<Place>), Next> = BTreeMap::new();
     // The walk passes through the allocator's wrappers without leaving the root.
     for wrapper in target.wrappers() {
@@ -61,7 +61,7 @@ pub fn build(target: &Target, rules: &BTreeSet<Rule>) -> Vec<Edge> {
         for (depth, &place) in rule.iter().enumerate() {
             let next = edges.entry((node, place)).or_insert_with(|| {
                 let frame = frame_rule(target, place).filter(|_| depth + 1 < rule.len());
-                frame.map_or(Next::Protect, |frame| {
+                frame.map_or(Next::Leaf, |frame| {
                     node_count += 1;
                     Next::Node(node_count, frame)
                 })
@@ -70,6 +70,11 @@ pub fn build(target: &Target, rules: &BTreeSet<Rule>) -> Vec<Edge> {
             node = next;
         }
     }
-    let edge = |((node, place), next)| Edge { node, place, next };
+    let edge = |((node, place), next): ((u32, Option<Place>), Next)| Edge {
+        node,
+        place,
+        next,
+        inverts: node == 0 && place.is_some_and(|at| inverted.contains(&at)),
+    };
     edges.into_iter().map(edge).collect()
 }

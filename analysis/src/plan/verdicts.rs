@@ -12,17 +12,51 @@ use super::{Edge, Next};
 use crate::Target;
 use crate::profile::Place;
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Answer {
+    Ordinary,
+    Connection,
+    /// Protected; the long-term heap's tree says where, if that domain is open.
+    Either,
+}
+
 pub struct Verdict {
     /// A five-byte call.
     pub call: Vaddr,
     /// The wrapper, or its PLT entry.
     pub callee: Vaddr,
-    pub protect: bool,
+    pub answer: Answer,
 }
 
+/// Functions that do nothing but jump to a wrapper, so that their callers are the sites.
+fn forwarders(target: &Target, wrappers: &HashSet<Place>) -> Vec<Place> {
+    let mut found = Vec::new();
+    for (index, member) in target.members.iter().enumerate() {
+        let leads_to_wrapper = |branch: &Branch| {
+            let to = member.cfg.resolve(branch.target);
+            branch.kind == BranchKind::Jump
+                && to.is_some_and(|to| wrappers.contains(&Place::new(index, to)))
+        };
+        for symbol in member.exports() {
+            let function = member
+                .cfg
+                .function_at(symbol.value)
+                .filter(|f| f.blocks.len() == 1);
+            if function.is_some_and(
+                |f| matches!(member.cfg.branches_in(f), [only] if leads_to_wrapper(only)),
+            ) {
+                found.push(Place::new(index, symbol.value));
+            }
+        }
+    }
+    found
+}
+
+/// `protected` answers for a site whose objects always are, unless the runtime must find the site.
 pub fn plan(
     target: &Target,
     edges: &[Edge],
+    protected: &dyn Fn(Place) -> Option<Answer>,
     index: usize,
     bound: &[super::Binding],
 ) -> Vec<Verdict> {
@@ -33,7 +67,12 @@ pub fn plan(
         let owner = &target.members[at.member()];
         owner.cfg.stack_arguments(&owner.image, at.address()) == StackArguments::Bytes(0)
     };
-    let simple: HashSet<Place> = wrappers.iter().copied().filter(takes_registers).collect();
+    let simple: HashSet<Place> = (wrappers
+        .iter()
+        .copied()
+        .chain(forwarders(target, &wrappers)))
+    .filter(takes_registers)
+    .collect();
     let names: HashSet<&str> = (target.members.iter().enumerate())
         .flat_map(|(owner, library)| library.exports().map(move |symbol| (owner, symbol)))
         .filter(|(owner, symbol)| simple.contains(&Place::new(*owner, symbol.value)))
@@ -56,15 +95,16 @@ pub fn plan(
         if !calls_wrapper || wrappers.contains(&target.function_of(Place::new(index, call.at))?) {
             return None;
         }
-        let protect = match root.get(&Place::new(index, call.at + call.len.into())) {
-            None => false,
-            Some(Next::Protect) => true,
+        let site = Place::new(index, call.at + call.len.into());
+        let answer = match root.get(&site) {
+            None => Answer::Ordinary,
+            Some(Next::Leaf) => protected(site)?,
             Some(Next::Node(..)) => return None,
         };
         Some(Verdict {
             call: call.at,
             callee: bound.get(&call.at).copied().unwrap_or(callee),
-            protect,
+            answer,
         })
     };
     member.cfg.branches().iter().filter_map(decide).collect()

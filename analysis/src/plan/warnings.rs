@@ -15,7 +15,7 @@ pub struct Warning {
     pub text: String,
 }
 
-fn file_name(image: &Image) -> String {
+pub fn file_name(image: &Image) -> String {
     let name = image.path().file_name().unwrap_or_default();
     name.to_string_lossy().into_owned()
 }

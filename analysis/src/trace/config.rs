@@ -14,9 +14,14 @@ pub struct Paths {
     pub traces: PathBuf,
     /// Files whose path starts with this hold long-term secrets.
     pub secrets: PathBuf,
+    /// Likewise for connection secrets.
+    pub connection_secrets: PathBuf,
     pub members: Vec<PathBuf>,
     pub system: PathBuf,
 }
+
+const TAG_LONG_TERM: u64 = 1;
+const TAG_CONNECTION: u64 = 2;
 
 const ROLE_DOMAIN: u64 = 1;
 const ROLE_SYSTEM: u64 = 2;
@@ -30,6 +35,7 @@ enum Action {
     Public,
     PublicResult,
     Wipe,
+    Connection,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -124,7 +130,17 @@ fn definition(image: &Image, name: &str) -> Option<Vaddr> {
 pub fn write(target: &Target, system: &Image, paths: &Paths) -> Vec<u8> {
     let mut out = Writer::default();
     out.entry("output", &[], Some(&paths.traces));
-    out.entry("secret-files", &[], Some(&paths.secrets));
+    out.entry("secret-files", &[TAG_LONG_TERM], Some(&paths.secrets));
+    out.entry(
+        "secret-files",
+        &[TAG_CONNECTION],
+        Some(&paths.connection_secrets),
+    );
+    out.entry(
+        "shortest-secret",
+        &[target.model.shortest_secret.into()],
+        None,
+    );
     for path in &paths.members {
         out.entry("image", &[ROLE_DOMAIN], Some(path));
     }
@@ -145,6 +161,20 @@ pub fn write(target: &Target, system: &Image, paths: &Paths) -> Vec<u8> {
     for rule in &target.model.public {
         for entry in target.exported(&rule.functions) {
             out.hook(entry, public_hook(target, rule));
+        }
+    }
+    for rule in &target.model.connection {
+        let hook = Hook {
+            action: Action::Connection,
+            ..public_hook(target, rule)
+        };
+        target
+            .exported(&rule.functions)
+            .for_each(|entry| out.hook(entry, hook));
+    }
+    for (member, image) in target.members.iter().zip(1..) {
+        for function in member.cfg.functions().iter().filter(|f| f.callable) {
+            out.entry("function", &[image, function.entry.0], None);
         }
     }
     for entry in target.exported(&target.model.allocator.wipers) {

@@ -2,6 +2,7 @@
 
 mod cache;
 mod config;
+mod needs;
 mod records;
 mod workspace;
 
@@ -11,12 +12,12 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 pub use cache::Cache;
 
 use crate::profile::TracedImage;
-use crate::{Profile, Target};
+use crate::{Profile, Target, shown};
 use workspace::Workspace;
 
 /// Each traced workload takes a few hundred megabytes.
@@ -28,6 +29,18 @@ fn traced_images(target: &Target) -> Vec<TracedImage> {
         sha256: member.sha256.clone(),
     };
     target.members.iter().map(describe).collect()
+}
+
+/// Refuses a profile that was made for other files than the target's.
+pub fn check_images(target: &Target, profile: &Profile) -> Result<()> {
+    let ours = traced_images(target);
+    let changed = (0..ours.len()).find(|&index| profile.images.get(index) != ours.get(index));
+    ensure!(
+        profile.images == ours,
+        "was recorded with another build of {}; leave it out, and harden traces this one",
+        shown(target.members[changed.unwrap_or(0)].image.path())
+    );
+    Ok(())
 }
 
 /// Traces every workload in the empty folder `scratch`, and calls `finished` after each.
@@ -61,5 +74,5 @@ pub fn trace(target: &Target, scratch: &Path, finished: &(dyn Fn() + Sync)) -> R
             .add(&fs::read_to_string(file?.path())?)
             .context("the tracer's output is damaged; check the free disk space")?;
     }
-    Ok(reader.finish())
+    Ok(reader.finish(target))
 }

@@ -80,6 +80,7 @@ impl<'a> Workspace<'a> {
         let paths = config::Paths {
             traces: self.traces(),
             secrets: self.folder.join("secret/"),
+            connection_secrets: self.folder.join("connection/"),
             members,
             system: system.image.path().canonicalize()?,
         };

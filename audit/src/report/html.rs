@@ -244,7 +244,8 @@ fn write_row(out: &mut dyn Write, row: &Row, may_be_open: bool) -> io::Result<()
     writeln!(out, "</details>")
 }
 
-fn escape(text: &str) -> String {
+/// Keeps a name from a file as text, in an element or a quoted attribute.
+pub fn escape(text: &str) -> String {
     (printable(text).replace('&', "&amp;"))
         .replace('<', "&lt;")
         .replace('>', "&gt;")

@@ -11,7 +11,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-pub use html::Html;
+pub use html::{Html, escape};
 pub use json::Json;
 pub use sarif::Sarif;
 pub use text::Text;

@@ -1,19 +1,27 @@
 //! What is protected and why: the result of the main command and of `show`, and the manifest that
 //! is kept with an output. `docs/commands.md` describes the fields.
 
+mod domains;
+mod file;
+mod html;
+mod names;
 mod text;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use harden_analysis::plan::{Reason, Site, Warning};
 use harden_analysis::profile::{Access, Place, Tags};
+use harden_analysis::violations::Domain;
 use harden_analysis::{Member, shown};
 use harden_rewriter::domain::Output;
 use serde::{Deserialize, Serialize};
 
 use crate::analyse::Analysis;
+use domains::{Domains, Files};
+pub use file::ReportFile;
+pub use names::Names;
 
 pub const MANIFEST: &str = "harden.json";
 const SCHEMA: u32 = 1;
@@ -26,6 +34,10 @@ pub struct Report {
     harden_version: String,
     input: Source,
     domain: String,
+    /// `abort` or `log`.
+    on_violation: String,
+    #[serde(flatten)]
+    domains: Domains,
     libraries: Vec<Library>,
     allocations: Vec<Allocation>,
     stream_buffers: bool,
@@ -52,6 +64,8 @@ struct Library {
     secret_stores: usize,
     gates: usize,
     gates_seen: usize,
+    /// The functions that have those gates, by why code outside can reach them.
+    entries: BTreeMap<String, BTreeSet<u64>>,
     calls_bound_directly: usize,
     protected_global_pages: usize,
 }
@@ -63,6 +77,10 @@ struct Allocation {
     /// The function that holds the call if it is exported, or else the export before it.
     near: Option<String>,
     reason: Reason,
+    /// The inner of the heaps that its objects may go to.
+    heap: Domain,
+    /// Chains that held long-term secrets, and that a protocol library touches.
+    chains_left_in_connection: usize,
     long_term: bool,
     connection: bool,
     always: bool,
@@ -95,6 +113,7 @@ impl Library {
             target,
             profile,
             plan,
+            ..
         } = analysis;
         let is_own = |place: &&Place| place.member() == index;
         let functions = |places: &mut dyn Iterator<Item = &Place>| {
@@ -108,6 +127,19 @@ impl Library {
             accesses.filter_map(move |(at, access)| tags(access).any().then_some(at))
         };
         let own = &plan.members[index];
+        let exported: BTreeSet<u64> = own.gates.symbols.iter().map(|symbol| symbol.1.0).collect();
+        let mut entries: BTreeMap<String, BTreeSet<u64>> = BTreeMap::new();
+        for gate in &own.gates.gates {
+            let reason = if exported.contains(&gate.entry.0) {
+                "exported"
+            } else {
+                "address_taken"
+            };
+            entries
+                .entry(reason.to_owned())
+                .or_default()
+                .insert(gate.entry.0);
+        }
         Self {
             soname: member.soname.clone(),
             source: Source::new(member.image.path(), member.sha256.clone()),
@@ -118,6 +150,7 @@ impl Library {
             secret_stores: with(|access| access.stored).filter(is_own).count(),
             gates: own.gates.gates.len(),
             gates_seen: own.gates.gates.iter().filter(|gate| gate.seen).count(),
+            entries,
             calls_bound_directly: own.bindings.len(),
             protected_global_pages: plan.globals.pages.iter().filter(is_own).count(),
         }
@@ -125,18 +158,18 @@ impl Library {
 }
 
 impl Allocation {
-    fn new(member: &Member, site: &Site) -> Self {
-        let at = site.place.address();
-        let before = member.exports().filter(|symbol| symbol.value < at);
-        let near = before.max_by_key(|symbol| symbol.value).map(|symbol| {
-            let offset = at - symbol.value;
-            let relation = if offset <= symbol.size { "" } else { "after " };
-            format!("{relation}{}+{offset:#x}", symbol.name)
-        });
+    fn new(analysis: &Analysis, files: &Files, site: &Site) -> Self {
+        let spot = files.spot(site.place);
+        let needs = analysis.profile.needs.sites.get(&site.place);
         Self {
-            library: member.soname.clone(),
-            vaddr: at.0,
-            near,
+            library: spot.file,
+            vaddr: spot.vaddr,
+            near: spot.near,
+            heap: match analysis.plan.long_term.sites.contains(&site.place) {
+                true => Domain::LongTerm,
+                false => Domain::Connection,
+            },
+            chains_left_in_connection: needs.map_or(0, |needs| needs.shared_chains),
             reason: site.reason,
             long_term: site.tags.long_term(),
             connection: site.tags.connection(),
@@ -152,6 +185,7 @@ impl Report {
         let Analysis { target, plan, .. } = analysis;
         let members = target.members.iter().enumerate();
         let sites = plan.heap.sites.iter();
+        let files = Files::of(analysis);
         Self {
             schema: SCHEMA,
             kind: "plan".to_owned(),
@@ -161,11 +195,13 @@ impl Report {
                 harden_analysis::digest(target.input.bytes()),
             ),
             domain: target.model.name.clone(),
+            on_violation: "abort".to_owned(),
+            domains: Domains::new(analysis, &files),
             libraries: members
                 .map(|(i, member)| Library::new(analysis, i, member))
                 .collect(),
             allocations: sites
-                .map(|site| Allocation::new(&target.members[site.place.member()], site))
+                .map(|site| Allocation::new(analysis, &files, site))
                 .collect(),
             stream_buffers: plan.heap.protect_streams,
             removed_sequences: Vec::new(),
@@ -174,7 +210,7 @@ impl Report {
         }
     }
 
-    pub fn of_outputs(analysis: &Analysis, outputs: &[Output]) -> Self {
+    pub fn of_outputs(analysis: &Analysis, outputs: &[Output], log: Option<&Path>) -> Self {
         let input = analysis.target.input.path().file_name().unwrap_or_default();
         let removed = outputs.iter().flat_map(|output| {
             output.fixes.iter().map(|fix| Removed {
@@ -185,12 +221,34 @@ impl Report {
                 remedy: fix.remedy.to_string(),
             })
         });
-        Self {
+        let mut report = Self {
             kind: "output".to_owned(),
             removed_sequences: removed.collect(),
             files: outputs.iter().map(crate::bundle::Written::of).collect(),
             ..Self::of_plan(analysis)
+        };
+        if let Some(log) = log {
+            report.on_violation = "log".to_owned();
+            report.warnings.push(Warning {
+                file: log.to_string_lossy().into_owned(),
+                imports: Vec::new(),
+                text:
+                    "violations are logged here and then allowed, so the output protects nothing; \
+                       use it only for staging"
+                        .to_owned(),
+            });
         }
+        report
+    }
+
+    /// Each stock file's name in a log, its path and its hash.
+    pub fn sources(&self) -> impl Iterator<Item = (&str, &Path, &str)> {
+        let libraries = self
+            .libraries
+            .iter()
+            .map(|l| (l.soname.as_str(), &l.source));
+        (libraries.chain([("", &self.input)]))
+            .map(|(name, source)| (name, Path::new(&source.path), source.sha256.as_str()))
     }
 
     /// Reads the manifest in an output's folder of libraries.

@@ -35,30 +35,115 @@ impl Report {
         writeln!(out, "Wrote {output} and {output}.libs/")?;
         writeln!(
             out,
-            "Domain {}: {}; {} gates, {} protected allocation sites; stray sequences removed: {}",
+            "Model {}: {}; {} gates into them and {} inside, {} protected allocation sites; stray sequences removed: {}",
             printable(&self.domain),
             sonames.join(", "),
             self.libraries.iter().map(|l| l.gates).sum::<usize>(),
+            self.domains.inner_gates.len(),
             self.protected_sites().count(),
             self.removed_sequences.len()
         )
     }
 
-    /// What `show` prints.
-    pub fn write_details(&self, out: &mut dyn Write) -> io::Result<()> {
-        let (input, domain) = (printable(&self.input.path), printable(&self.domain));
-        if self.kind == "output" {
-            let version = printable(&self.harden_version);
+    pub(super) fn headline(&self) -> String {
+        let Self {
+            input,
+            domain,
+            harden_version,
+            ..
+        } = self;
+        printable(&match self.kind.as_str() {
+            "output" => format!(
+                "Hardened from {} by harden {harden_version}, with the model {domain}.",
+                input.path
+            ),
+            _ => format!("{} would be protected with the model {domain}.", input.path),
+        })
+    }
+
+    /// A domain, a kind of path, and the functions and memory instructions along those.
+    pub(super) fn share_rows(&self) -> impl Iterator<Item = [String; 4]> {
+        self.domains.domains.iter().flat_map(|share| {
+            [
+                ("traced calls", share.traced),
+                ("all direct calls", share.reachable),
+            ]
+            .map(|(along, amount)| {
+                let [functions, memory] = self.domains.percentages(amount);
+                [
+                    share.name.name().to_owned(),
+                    along.to_owned(),
+                    format!("{} ({functions:.1}%)", amount.functions),
+                    format!("{} ({memory:.1}%)", amount.memory_instructions),
+                ]
+            })
+        })
+    }
+
+    pub(super) fn rule_rows(&self) -> [[String; 2]; 3] {
+        let rules = &self.domains.unseen_rules;
+        [
+            (
+                rules.handlers,
+                "pairs of a function and a site whose objects it touched in the trace",
+            ),
+            (rules.never_seen, "basic blocks that never ran"),
+            (
+                rules.key_operations,
+                "functions that start an operation on a key, or never ran",
+            ),
+        ]
+        .map(|(count, rule)| [count.to_string(), rule.to_owned()])
+    }
+
+    fn write_domains(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "\nCode that runs with each domain open")?;
+        let heads = ["domain", "along", "functions", "memory instructions"].map(String::from);
+        for [domain, along, functions, memory] in [heads].into_iter().chain(self.share_rows()) {
+            writeln!(out, "  {domain:<12}{along:<18}{functions:<16}{memory}")?;
+        }
+        writeln!(
+            out,
+            "\nMay reach long-term secrets outside a gate, by the rules for unseen paths"
+        )?;
+        for [count, rule] in self.rule_rows() {
+            writeln!(out, "  {count:>6} {rule}")?;
+        }
+        if !self.domains.open_callbacks.is_empty() {
             writeln!(
                 out,
-                "Hardened from {input} by harden {version}, with the domain {domain}."
+                "\nCallbacks that handle long-term secrets are called from"
             )?;
-        } else {
-            writeln!(out, "{input} would be protected with the domain {domain}.")?;
         }
+        for caller in &self.domains.open_callbacks {
+            write_line(out, &format!("{:<24} {}", caller.address(), caller.name()))?;
+        }
+        Ok(())
+    }
+
+    fn write_inner_gates(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(
+            out,
+            "\nGates inside the code ({})",
+            self.domains.inner_gates.len()
+        )?;
+        self.domains.inner_gates.iter().try_for_each(|gate| {
+            let (place, effect, why) = (gate.at.address(), gate.effect(), gate.why());
+            write_line(
+                out,
+                &format!("{place:<24} {effect:<31} {why:<25} {}", gate.route()),
+            )
+        })
+    }
+
+    /// What `show` prints.
+    pub fn write_details(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "{}", self.headline())?;
+        self.write_domains(out)?;
         for library in &self.libraries {
             write_library(out, library)?;
         }
+        self.write_inner_gates(out)?;
 
         writeln!(
             out,
@@ -66,17 +151,26 @@ impl Report {
             self.protected_sites().count()
         )?;
         for site in self.protected_sites() {
-            let callers = match site.always {
-                true => "any caller".to_owned(),
-                false => chains(site.protected_chains),
-            };
-            write_site(out, site, &callers)?;
+            write_site(out, site, &callers_of(site))?;
         }
         if self.stream_buffers {
             writeln!(
                 out,
                 "  and the buffer of each file that the libraries open for reading"
             )?;
+        }
+        let shared = self
+            .allocations
+            .iter()
+            .filter(|a| a.chains_left_in_connection > 0);
+        for (index, site) in shared.enumerate() {
+            if index == 0 {
+                writeln!(
+                    out,
+                    "\nLeft in the connection domain, because a protocol library touches them"
+                )?;
+            }
+            write_site(out, site, &chains(site.chains_left_in_connection))?;
         }
         let mut left = self
             .allocations
@@ -131,7 +225,7 @@ fn write_library(out: &mut dyn Write, library: &Library) -> io::Result<()> {
     )?;
     writeln!(
         out,
-        "  functions  {functions}, all inside the domain; {} never seen in the trace",
+        "  functions  {functions}, all behind gates; {} never seen in the trace",
         functions.saturating_sub(*functions_seen)
     )?;
     writeln!(
@@ -149,17 +243,34 @@ fn write_library(out: &mut dyn Write, library: &Library) -> io::Result<()> {
     )
 }
 
-fn write_site(out: &mut dyn Write, site: &Allocation, callers: &str) -> io::Result<()> {
-    let why = match (site.reason, site.long_term, site.connection) {
+pub(super) fn callers_of(site: &Allocation) -> String {
+    match site.always {
+        true => "any caller".to_owned(),
+        false => chains(site.protected_chains),
+    }
+}
+
+pub(super) fn why_protected(site: &Allocation) -> &'static str {
+    match (site.reason, site.long_term, site.connection) {
         (Reason::HeldSecrets, true, true) => "held both kinds of secret",
         (Reason::HeldSecrets, true, false) => "held long-term secrets",
         (Reason::HeldSecrets, ..) => "held connection secrets",
         (Reason::Wiped, ..) => "inferred: wiped",
         (Reason::SecureHeap, ..) => "inferred: secure heap",
         (Reason::SecureHeapUnseen, ..) => "never seen: secure heap",
-    };
-    let place = printable(&format!("{}+{:#x}", site.library, site.vaddr));
-    let near = printable(site.near.as_deref().unwrap_or_default());
-    let line = format!("  {place:<24} {why:<25} {callers:<15} {near}");
-    writeln!(out, "{}", line.trim_end())
+    }
+}
+
+fn write_line(out: &mut dyn Write, line: &str) -> io::Result<()> {
+    writeln!(out, "  {}", printable(line.trim_end()))
+}
+
+fn write_site(out: &mut dyn Write, site: &Allocation, callers: &str) -> io::Result<()> {
+    let place = format!("{}+{:#x}", site.library, site.vaddr);
+    let (heap, why) = (site.heap.name(), why_protected(site));
+    let near = site.near.as_deref().unwrap_or_default();
+    write_line(
+        out,
+        &format!("{place:<24} {heap:<10} {why:<25} {callers:<15} {near}"),
+    )
 }

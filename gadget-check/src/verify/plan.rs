@@ -9,13 +9,18 @@ use super::record::number;
 const NOTE_PREFIX: &str = "harden ";
 
 /// The words of `struct links`, by their names in `shapes.rs`.
-pub const LINKS: [(&str, u64); 2] = [("inside_offset", 0), ("gate", 8)];
-pub const VERDICTS: [u64; 2] = [1, 2];
+pub const LINKS: [(&str, u64); 2] = [("level_offset", 0), ("gate", 8)];
+pub const VERDICTS: [u64; 3] = [1, 2, 3];
 
-const TABLES_SIZE: u64 = 56;
-/// The size of an image, an index entry and an edge, whose counts open `struct tables`.
-const BEFORE_GATES: [u64; 3] = [64, 2, 12];
+/// With the image that comes after those that are counted.
+const TABLES_SIZE: u64 = 216 + IMAGE_SIZE;
+const IMAGE_SIZE: u64 = 68;
+/// The size of an image, and for each tree of an index entry and an edge. Their counts open
+/// `struct tables`.
+const BEFORE_GATES: [u64; 5] = [IMAGE_SIZE, 2, 12, 2, 12];
 const GATE_SIZE: usize = 8;
+const RAISES: u8 = 4;
+const LOWERS: u8 = 8;
 
 pub struct Membership<'a> {
     pub plan: &'a str,
@@ -26,6 +31,8 @@ pub struct Membership<'a> {
 pub struct Gate {
     pub image: u64,
     pub function: u64,
+    /// The level that its function runs at, or 0 if any inside the domains will do.
+    pub level: u64,
 }
 
 impl<'a> Membership<'a> {
@@ -34,10 +41,13 @@ impl<'a> Membership<'a> {
             return Ok(None);
         };
         let (plan, image) = match note.split(' ').collect::<Vec<_>>()[..] {
-            ["1", "plan", plan] => (plan, None),
             ["1", "plan", plan, "image", image, "at", at] => {
                 let image = image.parse().ok().zip(number(at));
-                (plan, Some(image.ok_or(Error::Version)?))
+                // A file without gates has no links.
+                (
+                    plan,
+                    Some(image.ok_or(Error::Version)?).filter(|image| image.1 != 0),
+                )
             }
             _ => return Err(Error::Version),
         };
@@ -66,7 +76,12 @@ impl<'a> Membership<'a> {
         let bytes = runtime.rest(tables.checked_add(offset)?);
         let entries = bytes.as_chunks::<GATE_SIZE>().0;
         let entries = entries.get(..count(BEFORE_GATES.len())? as usize)?;
-        let gates = entries.iter().map(|&[a, b, c, d, image, ..]| Gate {
+        let gates = entries.iter().map(|&[a, b, c, d, image, flags, ..]| Gate {
+            level: if flags & RAISES != 0 {
+                2
+            } else {
+                u64::from(flags & LOWERS != 0)
+            },
             image: image.into(),
             function: u32::from_le_bytes([a, b, c, d]).into(),
         });

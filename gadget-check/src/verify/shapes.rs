@@ -20,9 +20,11 @@ pub const SHARED_JUMP: &[&str] = &["jmp qword ptr [{gate}]"];
 ///
 /// | Name | Must be |
 /// |---|---|
-/// | `inside_offset`, `gate` | That word of the file's `struct links` |
+/// | `level_offset`, `gate` | That word of the file's `struct links` |
 /// | `shared` | The address of a [`SHARED_JUMP`] |
-/// | `number` | One of this file's gates in the runtime's table; the stub stands for its function |
+/// | `number` | A gate in the runtime's table; the stub stands for its function |
+/// | `level` | The level that the table asks for, which is 0 if the stub has none |
+/// | `import` | A slot, which the stub stands for |
 /// | `function` | That function. Without a `number`, the stub stands for this one |
 /// | `verdict` | The name of a heap |
 pub const STUBS: &[&[&str]] = &[
@@ -31,15 +33,26 @@ pub const STUBS: &[&[&str]] = &[
     // The same, for a function that the domain often calls through a pointer.
     &[
         "?endbr64",
-        "mov r11, qword ptr [{inside_offset}]",
+        "mov r11, qword ptr [{level_offset}]",
         "cmp byte ptr fs:[r11], 0x0",
         "jnz {function}",
         "mov r11d, {number}",
         "jmp {shared}",
     ],
+    // The same, for a function that needs the long-term domain open, or closed.
+    &[
+        "?endbr64",
+        "mov r11, qword ptr [{level_offset}]",
+        "cmp byte ptr fs:[r11], {level}",
+        "jz {function}",
+        "mov r11d, {number}",
+        "jmp {shared}",
+    ],
+    // Where a gate on a call to another file leads.
+    &["nop", "jmp qword ptr [{import}]"],
     // An allocation that names its heap.
     &[
-        "mov r11, qword ptr [{inside_offset}]",
+        "mov r11, qword ptr [{level_offset}]",
         "mov byte ptr fs:[r11+0x1], {verdict}",
         "push r11",
         "call {function}",
@@ -69,5 +82,23 @@ pub const INSETS: &[Inset] = &[
             "ud2",
         ],
         clobbers: &["rax", "flags"],
+    },
+    // One end of a gate around instructions. Its WRPKRU is checked as every other is.
+    Inset {
+        code: &[
+            "mov rax, qword ptr [{level_offset}]",
+            "cmp byte ptr fs:[rax], {level}",
+            "jnz {end}",
+            "xor ecx, ecx",
+            "rdpkru",
+            "and eax, dword ptr [{others}]",
+            "or eax, dword ptr [{expected}]",
+            "wrpkru",
+            "and eax, dword ptr [{mask}]",
+            "cmp eax, dword ptr [{expected}]",
+            "jz {end}",
+            "ud2",
+        ],
+        clobbers: &["rax", "rcx", "rdx", "flags"],
     },
 ];

@@ -11,7 +11,7 @@ use object::elf;
 
 use super::dynamic::{Dynamic, slot_behind};
 use super::loaded::Loaded;
-use super::stubs::Stubs;
+use super::stubs::{Lead, Stubs};
 use super::{Check, Verdict};
 use crate::xed::Instruction;
 
@@ -102,7 +102,7 @@ fn compare_pointers(file: &Dynamic, stock: &Dynamic, stubs: &Stubs, verdict: &mu
     let mut wrong = symbols.chain(tags).chain(addends).filter(|pointer| {
         let &(before, after, is_function) = pointer;
         match stubs.get(&after) {
-            Some(&function) => function != before,
+            Some(&lead) => lead != Lead::Function(before),
             None => is_function && after != before,
         }
     });
@@ -145,11 +145,20 @@ impl<'a> Routes<'a> {
         let is_same = if before.mnemonic() == "LEA" {
             let form = before.displacement_field().start;
             before.bytes().get(..form) == after.bytes().get(..form)
-                && *self.stubs.get(&after.rip_target()?)? == before.rip_target()?
+                && *self.stubs.get(&after.rip_target()?)? == Lead::Function(before.rip_target()?)
         } else {
             let target = after.branch_target()?;
-            let target = self.stubs.get(&target).copied().unwrap_or(target);
-            self.of_branch(&before)? == self.of_code(target)
+            let original = self.of_branch(&before)?;
+            match self
+                .stubs
+                .get(&target)
+                .copied()
+                .unwrap_or(Lead::Function(target))
+            {
+                Lead::Function(function) => original == self.of_code(function),
+                Lead::Import(slot) => original == self.of_slot(slot),
+                Lead::Elsewhere => matches!(original, Destination::Slot(_)),
+            }
         };
         is_same.then(|| before.end())
     }
@@ -158,9 +167,12 @@ impl<'a> Routes<'a> {
         if let Some(target) = branch.branch_target() {
             return Some(self.of_code(target));
         }
-        let slot = branch.rip_target()?;
+        Some(self.of_slot(branch.rip_target()?))
+    }
+
+    fn of_slot(&mut self, slot: u64) -> Destination {
         let own = self.own_slots.get(&slot).copied();
-        Some(own.map_or(Destination::Slot(slot), |function| self.of_code(function)))
+        own.map_or(Destination::Slot(slot), |function| self.of_code(function))
     }
 
     fn of_code(&mut self, start: u64) -> Destination {

@@ -7,8 +7,17 @@ use super::plan::{Gate, LINKS, Membership, VERDICTS};
 use super::template::{self, Match};
 use super::{Check, Verdict, shapes};
 
-/// The function that each stub stands for, by the stub's address.
-pub type Stubs = BTreeMap<u64, u64>;
+/// What a stub stands for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lead {
+    Function(u64),
+    Import(u64),
+    /// A function of another bundled library.
+    Elsewhere,
+}
+
+/// By the stub's address.
+pub type Stubs = BTreeMap<u64, Lead>;
 
 pub fn check(
     file: &Loaded,
@@ -39,9 +48,38 @@ pub fn check(
         }
     }
     verdict.stubs = stubs.len();
+    // A gate on a call to an import leads to a second stub.
+    let first_leads = stubs.clone();
+    for lead in stubs.values_mut() {
+        if let Lead::Function(function) = *lead
+            && let Some(&import @ Lead::Import(_)) = first_leads.get(&function)
+        {
+            *lead = import;
+        }
+    }
 
-    let numbers: HashSet<_> = found.iter().filter_map(|(_, s)| s.get("number")).collect();
-    let own = gates.iter().zip(0..).filter(|(g, _)| g.image == image);
+    let numbered = found
+        .iter()
+        .filter_map(|(at, stub)| Some((*at, stub.get("number")?)));
+    let numbered: Vec<_> = numbered.collect();
+    for pair in numbered
+        .windows(2)
+        .filter(|pair| pair[0].1 + 1 != pair[1].1)
+    {
+        if verdict.problems.len() == earlier {
+            verdict.fail_at(
+                Check::Stub,
+                pair[1].0,
+                "the stubs' numbers are out of order here",
+            );
+        }
+    }
+    let numbers: HashSet<_> = numbered.iter().map(|stub| stub.1).collect();
+    // The stub of a raising gate may lie in the library that calls it.
+    let own = gates
+        .iter()
+        .zip(0..)
+        .filter(|(g, _)| g.image == image && g.level < 2);
     if verdict.problems.len() == earlier {
         for (gate, _) in own.filter(|(_, number)| !numbers.contains(number)) {
             verdict.fail_at(
@@ -87,7 +125,7 @@ fn destination(
     links: u64,
     gates: &[Gate],
     shared: &HashSet<u64>,
-) -> Result<Option<u64>, &'static str> {
+) -> Result<Option<Lead>, &'static str> {
     let holds = |name, test: &dyn Fn(u64) -> bool| stub.get(name).is_none_or(test);
     let is_link = |&(name, offset): &(_, u64)| holds(name, &|at| at.wrapping_sub(links) == offset);
     if !LINKS.iter().all(is_link) {
@@ -100,14 +138,23 @@ fn destination(
         return Err("the stub names no heap");
     }
     let Some(number) = stub.get("number") else {
-        return Ok(stub.get("function"));
+        let import = stub.get("import").map(Lead::Import);
+        return Ok(import.or(stub.get("function").map(Lead::Function)));
     };
-    let gate = (gates
-        .get(number as usize)
-        .filter(|gate| gate.image == image))
-    .ok_or("the stub's number is not that of one of this file's gates")?;
-    match holds("function", &|function| function == gate.function) {
-        true => Ok(Some(gate.function)),
+    let gate = (gates.get(number as usize))
+        .filter(|gate| gate.image == image || (gate.image != 0 && gate.level == 2))
+        .ok_or("the stub's number is not that of one of this file's gates")?;
+    let Some(function) = stub.get("function") else {
+        return Ok(Some(match gate.image == image {
+            true => Lead::Function(gate.function),
+            false => Lead::Elsewhere,
+        }));
+    };
+    if stub.get("level").unwrap_or(0) != gate.level {
+        return Err("the stub skips its gate with the wrong domains open");
+    }
+    match (gate.image, gate.function) == (image, function) {
+        true => Ok(Some(Lead::Function(function))),
         false => Err("the stub's two paths lead to different functions"),
     }
 }

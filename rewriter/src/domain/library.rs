@@ -1,78 +1,96 @@
-//! Puts a library inside the domain.
+//! Puts a library inside the domains, or gives the program the gates that a log asked for.
+
+use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use harden_analysis::plan::{Binding, Gates};
-use harden_analysis::{Member, Plan, shown};
-use harden_cfg::{BranchKind, Target};
+use harden_analysis::plan::{self, Change, Gates};
+use harden_analysis::{Plan, shown};
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
+use harden_runtime::tables::{FIRST_GATE, Gate};
 
-use super::stubs::{self, Stubs, relative};
+use super::calls::{self, redirect, retarget};
+use super::stubs::{self, ENDBR64, Request, Stub};
 use super::verdicts;
 
-/// Returns the address of the library's `struct links`, and its stubs.
+/// The stub on each function's entry.
+pub type Stubs = HashMap<Vaddr, Stub>;
+
+fn on_entry(image: &Image, gate: &plan::Gate, index: usize) -> (Request, Gate) {
+    let request = Request {
+        has_landing_pad: image.read(gate.entry, ENDBR64.len()) == Some(&ENDBR64),
+        hot: gate.hot.then_some(gate.entry),
+        change: gate.change,
+    };
+    let entry = Gate {
+        image: index + 1,
+        address: gate.entry.0,
+        many_arguments: gate.many_arguments,
+        wide_result: gate.wide_result,
+        raises: gate.change == Change::Raise,
+        lowers: gate.change == Change::Lower,
+        no_arguments: false,
+        lent_bytes: gate.lent_bytes,
+    };
+    (request, entry)
+}
+
+/// Returns the address of the file's `struct links`, and its stubs. Its gates are added to `table`.
 pub fn enclose(
     editor: &mut Editor,
-    member: &Member,
+    image: &Image,
     plan: &Plan,
     index: usize,
-    first_gate: u32,
+    table: &mut Vec<Gate>,
 ) -> Result<(Vaddr, Stubs)> {
-    let (image, own) = (&member.image, &plan.members[index]);
+    let (member, on_calls) = (plan.members.get(index), &plan.local[index].calls);
+    let entries = member.map_or(&[][..], |own| &own.gates.gates);
     let mut passes = || -> Result<(Vaddr, Stubs)> {
         let links = editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
-        bind_directly(editor, image, &own.bindings)?;
-        verdicts::apply(editor, &own.verdicts, links)?;
-        let stubs = stubs::add(editor, image, &own.gates.gates, first_gate, links)?;
-        lead_to_stubs(editor, image, &own.gates, &stubs)?;
-        rename_imports(editor, image, harden_runtime::ALLOCATOR)?;
-        if plan.heap.protect_streams {
-            rename_imports(editor, image, harden_runtime::STREAMS)?;
+        if let Some(own) = member {
+            for binding in &own.bindings {
+                redirect(editor, image, &binding.branch, binding.function)?;
+            }
+            verdicts::apply(editor, &own.verdicts, links)?;
+        }
+        let wanted = calls::prepare(editor, on_calls, index)?.into_iter();
+        let wanted = wanted.chain(entries.iter().map(|gate| on_entry(image, gate, index)));
+        let (requests, gates): (Vec<_>, Vec<_>) = wanted.unzip();
+        let first_gate = FIRST_GATE + u32::try_from(table.len())?;
+        table.extend(gates);
+        let mut stubs = stubs::add(editor, &requests, first_gate, links)?;
+        let on_entries = stubs.split_off(on_calls.len());
+        calls::lead_to_stubs(editor, image, on_calls, &stubs)?;
+        let stubs = entries
+            .iter()
+            .map(|gate| gate.entry)
+            .zip(on_entries)
+            .collect();
+        if let Some(own) = member {
+            lead_to_stubs(editor, image, &own.gates, &stubs)?;
+            rename_imports(editor, image, harden_runtime::ALLOCATOR)?;
+            if plan.heap.protect_streams {
+                rename_imports(editor, image, harden_runtime::STREAMS)?;
+            }
         }
         Ok((links, stubs))
     };
     passes().with_context(|| shown(image.path()))
 }
 
-/// Changes the target of an instruction that ends in a 32-bit distance.
-fn retarget(editor: &mut Editor, image: &Image, at: Vaddr, len: u8, target: Vaddr) -> Result<()> {
-    let opcode = image.read(at, usize::from(len) - 4);
-    let opcode = opcode.with_context(|| format!("no instruction at {at}"))?;
-    Ok(editor.patch(at, &relative(at, opcode, target)?)?)
-}
-
 /// Every source of a function's address gives its stub, so pointers to it still compare equal.
 fn lead_to_stubs(editor: &mut Editor, image: &Image, gates: &Gates, stubs: &Stubs) -> Result<()> {
     for (index, entry) in &gates.symbols {
-        let (stub, size) = stubs[entry];
-        editor.set_symbol_value(*index, stub, size)?;
+        let Stub { start, size } = stubs[entry];
+        editor.set_symbol_value(*index, start, size)?;
     }
     for (tag, entry) in &gates.dynamic_tags {
-        editor.set_dynamic(*tag, stubs[entry].0.0)?;
+        editor.set_dynamic(*tag, stubs[entry].start.0)?;
     }
     for relocation in &gates.relocations {
-        editor.set_relative_target(relocation, stubs[&Vaddr(relocation.addend as u64)].0)?;
+        editor.set_relative_target(relocation, stubs[&Vaddr(relocation.addend as u64)].start)?;
     }
     for load in &gates.loads {
-        retarget(editor, image, load.at, load.len, stubs[&load.target].0)?;
-    }
-    Ok(())
-}
-
-/// A branch of another form keeps its route, and passes the stub.
-fn bind_directly(editor: &mut Editor, image: &Image, bindings: &[Binding]) -> Result<()> {
-    for &Binding { branch, function } in bindings {
-        let at = branch.at;
-        match (branch.target, branch.kind, branch.len) {
-            (Target::Direct(_), _, 5..) => retarget(editor, image, at, branch.len, function)?,
-            // The prefix fills the sixth byte, so the return address stays the same.
-            (Target::Slot(_), BranchKind::Call, 6) => {
-                editor.patch(at, &relative(at, &[0x67, 0xe8], function)?)?;
-            }
-            (Target::Slot(_), BranchKind::Jump, 6) => {
-                editor.patch(at, &relative(at, &[0x90, 0xe9], function)?)?;
-            }
-            _ => {}
-        }
+        retarget(editor, image, load.at, load.len, stubs[&load.target].start)?;
     }
     Ok(())
 }

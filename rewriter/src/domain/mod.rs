@@ -1,17 +1,21 @@
 //! Builds the hardened files: the domain's libraries, the runtime, and the program that loads them.
 
+mod calls;
 mod library;
 mod loading;
+mod runs;
 mod runtime;
 mod stubs;
 mod verdicts;
 
-use anyhow::Result;
-use harden_analysis::{Plan, Target};
-use harden_elf::{Editor, Image};
-use harden_runtime::tables::FIRST_GATE;
+use std::path::Path;
 
-use crate::gadgets::{Fix, remove_gadgets};
+use anyhow::Result;
+use harden_analysis::plan::Run;
+use harden_analysis::{Plan, Target};
+use harden_elf::{Editor, Image, Vaddr};
+
+use crate::gadgets::{Fix, remove_gadgets_except};
 
 pub use loading::libraries_folder;
 
@@ -24,9 +28,21 @@ pub struct Output {
     pub fixes: Vec<Fix>,
 }
 
-fn finish(editor: Editor, original: &Image, name: Option<&str>) -> Result<Output> {
-    let edited = Image::parse(original.path(), editor.finish()?)?;
-    let clean = remove_gadgets(&edited)?;
+fn finish(
+    editor: Editor,
+    original: &Image,
+    runs: &[Run],
+    links: Vaddr,
+    name: Option<&str>,
+) -> Result<Output> {
+    let mut edited = Image::parse(original.path(), editor.finish()?)?;
+    let mut gates = Vec::new();
+    if !runs.is_empty() {
+        let bytes;
+        (bytes, gates) = runs::add(&edited, runs, links)?;
+        edited = Image::parse(original.path(), bytes)?;
+    }
+    let clean = remove_gadgets_except(&edited, &gates)?;
     Ok(Output {
         name: name.map(str::to_owned),
         bytes: clean.bytes,
@@ -34,34 +50,52 @@ fn finish(editor: Editor, original: &Image, name: Option<&str>) -> Result<Output
     })
 }
 
-/// `folder` is the name of the folder of libraries, which lies beside the main output. `plan_id`
-/// marks the files, so that the runtime can refuse a mixture from different plans.
-pub fn rewrite(target: &Target, plan: &Plan, plan_id: &str, folder: &str) -> Result<Vec<Output>> {
+pub struct Settings<'a> {
+    /// Marks the files, so that the runtime can refuse a mixture from different plans.
+    pub plan_id: &'a str,
+    /// The name of the folder of libraries, which lies beside the main output.
+    pub folder: &'a str,
+    /// Where violations are logged in place of ending the process: absolute, or from that folder.
+    pub log: Option<&'a Path>,
+}
+
+pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<Output>> {
+    let Settings {
+        plan_id, folder, ..
+    } = *settings;
     let input_index = target.member_index(&target.input);
     let mut outputs = Vec::new();
     let mut stubs = Vec::new();
-    let mut first_gate = FIRST_GATE;
+    let mut gates = Vec::new();
     for (index, member) in target.members.iter().enumerate() {
-        let mut editor = loading::open(&member.image)?;
-        let (links, own_stubs) = library::enclose(&mut editor, member, plan, index, first_gate)?;
+        let image = &member.image;
+        let mut editor = loading::open(image)?;
+        let (links, own_stubs) = library::enclose(&mut editor, image, plan, index, &mut gates)?;
         stubs.push(own_stubs);
-        first_gate += u32::try_from(plan.members[index].gates.gates.len())?;
-        editor.add_version_note(&harden_runtime::note(plan_id, Some((index + 1, links.0))))?;
+        editor.add_version_note(&harden_runtime::note(plan_id, index + 1, links.0))?;
         let is_input = input_index == Some(index);
         if is_input {
             loading::load_bundle(&mut editor, target, folder)?;
         } else {
-            loading::load_runtime_beside(&mut editor, &member.image)?;
+            loading::load_runtime_beside(&mut editor, image)?;
         }
         let name = (!is_input).then_some(member.soname.as_str());
-        outputs.push(finish(editor, &member.image, name)?);
+        outputs.push(finish(editor, image, &plan.local[index].runs, links, name)?);
     }
     if input_index.is_none() {
-        let mut editor = loading::open(&target.input)?;
-        editor.add_version_note(&harden_runtime::note(plan_id, None))?;
+        let (image, index) = (&target.input, target.members.len());
+        let local = &plan.local[index];
+        let mut editor = loading::open(image)?;
+        let mut links = Vaddr(0);
+        if !local.calls.is_empty() || !local.runs.is_empty() {
+            links = library::enclose(&mut editor, image, plan, index, &mut gates)?.0;
+        }
+        editor.add_version_note(&harden_runtime::note(plan_id, index + 1, links.0))?;
         loading::load_bundle(&mut editor, target, folder)?;
-        outputs.push(finish(editor, &target.input, None)?);
+        outputs.push(finish(editor, image, &local.runs, links, None)?);
     }
-    outputs.push(runtime::with_tables(target, plan, &stubs, plan_id)?);
+    outputs.push(runtime::with_tables(
+        target, plan, &stubs, gates, &outputs, settings,
+    )?);
     Ok(outputs)
 }

@@ -7,15 +7,15 @@ use harden_analysis::plan::{self, Next};
 use harden_analysis::{Plan, Target, shown};
 use harden_cfg::FrameBase;
 use harden_elf::{Access, Editor, Image, PAGE_SIZE};
-use harden_runtime::tables::{self, Edge, Frame, Gate, Shortcut, Tables};
+use harden_runtime::tables::{self, Edge, Fact, Frame, Gate, Permit, Shortcut, Tables};
 use harden_runtime::{LIBRARY, SONAME};
 
-use super::Output;
-use super::stubs::Stubs;
+use super::library::Stubs;
+use super::{Output, Settings};
 
 fn edge(edge: &plan::Edge) -> Edge {
     let next = match edge.next {
-        Next::Protect => None,
+        Next::Leaf => None,
         Next::Node(node, rule) => {
             let frame = Frame {
                 base_is_rbp: rule.base == FrameBase::Rbp,
@@ -29,26 +29,47 @@ fn edge(edge: &plan::Edge) -> Edge {
         node: edge.node,
         place: edge.place.map(|at| (at.member() + 1, at.address().0)),
         next,
+        inverts: edge.inverts,
     }
 }
 
-fn tables(target: &Target, plan: &Plan, stubs: &[Stubs]) -> Tables {
-    let images = target.members.iter().map(|member| {
-        let loads = member.image.segments().iter().filter(|s| s.is_load());
-        tables::Image {
-            soname: member.soname.clone(),
-            size: loads.map(|load| load.end().0).max().unwrap_or(0),
-        }
-    });
-    let gates = plan.members.iter().zip(1..).flat_map(|(member, image)| {
-        member.gates.gates.iter().map(move |gate| Gate {
-            image,
-            address: gate.entry.0,
-            many_arguments: gate.many_arguments,
-            wide_result: gate.wide_result,
-            lent_bytes: gate.lent_bytes,
-        })
-    });
+fn permit(permit: &plan::Permit) -> Permit {
+    Permit {
+        image: permit.member + 1,
+        code: permit.code.start.0..permit.code.end.0,
+        fact: match permit.fact {
+            plan::Fact::Unseen => Fact::Unseen,
+            plan::Fact::KeyOperation => Fact::KeyOperation,
+            plan::Fact::Handles(site) => Fact::Handles(site.member() + 1, site.address().0),
+        },
+    }
+}
+
+fn image(soname: &str, file: &Output, is_protocol: bool) -> Result<tables::Image> {
+    let image = Image::parse(Path::new(soname), file.bytes.clone())?;
+    let loads = image.segments().iter().filter(|s| s.is_load());
+    Ok(tables::Image {
+        soname: soname.to_owned(),
+        size: loads.map(|load| load.end().0).max().unwrap_or(0),
+        is_protocol,
+    })
+}
+
+/// `files` are the members, and then the input unless it is one of them.
+fn tables(
+    target: &Target,
+    plan: &Plan,
+    stubs: &[Stubs],
+    gates: Vec<Gate>,
+    files: &[Output],
+    settings: &Settings,
+) -> Result<Tables> {
+    let members = target.members.iter().zip(files).enumerate();
+    let images =
+        members.map(|(i, (member, file))| image(&member.soname, file, target.is_protocol(i)));
+    let input = files
+        .get(target.members.len())
+        .map(|file| image("", file, false));
     let pages = plan.globals.pages.iter().map(|page| {
         let start = page.address().0;
         (page.member() + 1, start..start + PAGE_SIZE)
@@ -62,29 +83,44 @@ fn tables(target: &Target, plan: &Plan, stubs: &[Stubs]) -> Tables {
                     image,
                     callee_image: function.member() + 1,
                     slot: slot.0,
-                    stub: stubs[function.member()].get(&function.address())?.0.0,
+                    stub: stubs[function.member()].get(&function.address())?.start.0,
                     function: function.address().0,
                 })
             })
     });
-    Tables {
+    Ok(Tables {
         shortcuts: shortcuts.collect(),
         domain: target.model.name.clone(),
-        images: images.collect(),
-        gates: gates.collect(),
-        edges: plan.heap.edges.iter().map(edge).collect(),
+        sources: target.sources(),
+        images: images.collect::<Result<_>>()?,
+        input: input.transpose()?.unwrap_or_default(),
+        gates,
+        trees: [&plan.heap.edges, &plan.long_term.edges].map(|all| all.iter().map(edge).collect()),
         pages: pages.collect(),
-    }
+        permits: plan.long_term.permits.iter().map(permit).collect(),
+        log: settings
+            .log
+            .map(|path| path.as_os_str().as_encoded_bytes().to_vec()),
+    })
 }
 
 /// The last pass is left out: the runtime's gates are WRPKRU instructions, and tables are not code.
-pub fn with_tables(target: &Target, plan: &Plan, stubs: &[Stubs], plan_id: &str) -> Result<Output> {
-    let bytes = tables(target, plan, stubs).encode().with_context(|| {
-        format!(
-            "{}: the plan does not fit the runtime's tables; see the limits in docs/models.md",
-            shown(target.input.path())
-        )
-    })?;
+pub fn with_tables(
+    target: &Target,
+    plan: &Plan,
+    stubs: &[Stubs],
+    gates: Vec<Gate>,
+    files: &[Output],
+    settings: &Settings,
+) -> Result<Output> {
+    let bytes = tables(target, plan, stubs, gates, files, settings)?
+        .encode()
+        .with_context(|| {
+            format!(
+                "{}: the plan does not fit the runtime's tables; see the limits in docs/models.md",
+                shown(target.input.path())
+            )
+        })?;
     let image = Image::parse(Path::new(SONAME), LIBRARY.to_vec())?;
     let mut editor = Editor::new(&image)?;
     let at = editor.add_section(
@@ -94,7 +130,7 @@ pub fn with_tables(target: &Target, plan: &Plan, stubs: &[Stubs], plan_id: &str)
         PAGE_SIZE,
     )?;
     editor.patch(at, &bytes)?;
-    editor.add_version_note(&harden_runtime::note(plan_id, Some((0, at.0))))?;
+    editor.add_version_note(&harden_runtime::note(settings.plan_id, 0, at.0))?;
     Ok(Output {
         name: Some(SONAME.to_owned()),
         bytes: editor.finish()?,

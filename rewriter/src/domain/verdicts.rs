@@ -1,7 +1,7 @@
 //! Sends an allocator call through a stub that tells the runtime which heap it is for.
 //!
 //! ```text
-//! stub:   mov  r11, [links.inside_offset]
+//! stub:   mov  r11, [links.level_offset]
 //!         mov  byte fs:[r11 + 1], verdict
 //!         push r11
 //!         call wrapper
@@ -14,9 +14,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use gimli::write::{Address, CallFrameInstruction, FrameDescriptionEntry};
-use harden_analysis::plan::Verdict;
+use harden_analysis::plan::{Answer, Verdict};
 use harden_elf::{Access, Editor, Vaddr, function_entry_cie};
-use harden_runtime::{LINK_INSIDE_OFFSET, VERDICT_ORDINARY, VERDICT_PROTECT};
+use harden_runtime::{LINK_LEVEL_OFFSET, VERDICT_CONNECTION, VERDICT_EITHER, VERDICT_ORDINARY};
 
 use super::stubs::relative;
 
@@ -27,14 +27,14 @@ fn write_stub(
     at: Vaddr,
     links: Vaddr,
     callee: Vaddr,
-    protect: bool,
+    answer: Answer,
 ) -> Result<()> {
     let set_verdict = |verdict| [0x64, 0x41, 0xc6, 0x43, 0x01, verdict];
-    let mut code = relative(at, &[0x4c, 0x8b, 0x1d], links + LINK_INSIDE_OFFSET)?;
-    code.extend(set_verdict(if protect {
-        VERDICT_PROTECT
-    } else {
-        VERDICT_ORDINARY
+    let mut code = relative(at, &[0x4c, 0x8b, 0x1d], links + LINK_LEVEL_OFFSET)?;
+    code.extend(set_verdict(match answer {
+        Answer::Ordinary => VERDICT_ORDINARY,
+        Answer::Connection => VERDICT_CONNECTION,
+        Answer::Either => VERDICT_EITHER,
     }));
     code.extend([0x41, 0x53]);
     let pushed = code.len() as u32;
@@ -52,10 +52,10 @@ fn write_stub(
 }
 
 pub fn apply(editor: &mut Editor, verdicts: &[Verdict], links: Vaddr) -> Result<()> {
-    let mut calls: BTreeMap<(Vaddr, bool), Vec<Vaddr>> = BTreeMap::new();
+    let mut calls: BTreeMap<(Vaddr, Answer), Vec<Vaddr>> = BTreeMap::new();
     for verdict in verdicts {
         calls
-            .entry((verdict.callee, verdict.protect))
+            .entry((verdict.callee, verdict.answer))
             .or_default()
             .push(verdict.call);
     }
@@ -64,8 +64,8 @@ pub fn apply(editor: &mut Editor, verdicts: &[Verdict], links: Vaddr) -> Result<
     }
     let size = calls.len() as u64 * STUB_SIZE;
     let mut stub = editor.add_section(".harden.sites", Access::Execute, size, STUB_SIZE)?;
-    for ((callee, protect), calls) in calls {
-        write_stub(editor, stub, links, callee, protect)?;
+    for ((callee, answer), calls) in calls {
+        write_stub(editor, stub, links, callee, answer)?;
         for call in calls {
             editor.patch(call, &relative(call, &[0xe8], stub)?)?;
         }

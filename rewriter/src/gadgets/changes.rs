@@ -9,7 +9,7 @@ use harden_elf::{Access, Cause, Editor, Image, PAGE_SIZE, Vaddr, function_entry_
 use super::data::Move;
 use super::sequence::Sequence;
 use super::{Class, Error, Fix, Remedy, keys};
-use crate::mover::Stub;
+use crate::mover::{Mover, Stub};
 use crate::record::Record;
 
 const STUB_SECTION: &str = ".harden.stubs";
@@ -17,25 +17,38 @@ const STUB_SECTION: &str = ".harden.stubs";
 const STUB_ALIGN: u64 = PAGE_SIZE;
 
 #[derive(Default)]
-pub(super) struct Changes {
+pub(crate) struct Changes {
     pub fixes: Vec<Fix>,
     pub patches: BTreeMap<Vaddr, Vec<u8>>,
     pub stub_base: Vaddr,
     pub stubs: Vec<Stub>,
     pub no_execute: Vec<Range<Vaddr>>,
-    pub moves: Vec<Move>,
+    pub(super) moves: Vec<Move>,
     pub refused_allocations: Vec<Vaddr>,
     /// What the patches replace.
     pub record: Record,
 }
 
 impl Changes {
+    /// Changes that only move code.
+    pub fn of_mover(mover: Mover, stub_base: Vaddr) -> Self {
+        let record = mover.record();
+        let (patches, stubs) = mover.finish();
+        Self {
+            patches,
+            stub_base,
+            stubs,
+            record,
+            ..Self::default()
+        }
+    }
+
     /// Stubs depend on their address, so it is needed before their size is known.
     pub fn next_stub_base(image: &Image) -> Result<Vaddr, Error> {
         Ok(Editor::new(image)?.add_section(STUB_SECTION, Access::Execute, 1, STUB_ALIGN)?)
     }
 
-    pub fn remove_execute(&mut self, sequence: &Sequence, pages: Range<Vaddr>) {
+    pub(super) fn remove_execute(&mut self, sequence: &Sequence, pages: Range<Vaddr>) {
         self.fixes
             .push(sequence.fix(Class::Data, Remedy::NotExecutable));
         if !self.no_execute.contains(&pages) {

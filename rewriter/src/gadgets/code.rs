@@ -8,7 +8,7 @@ use super::sequence::{self, Sequence};
 use super::{Class, Fix, Remedy, guard};
 use crate::mover::{Mover, NOP, Rules, Stub};
 
-pub(super) const RULES: Rules = Rules {
+pub(crate) const RULES: Rules = Rules {
     pattern_len: sequence::LEN,
     is_forbidden: |bytes| sequence::kind_of(bytes).is_some(),
     substitute,

@@ -22,7 +22,8 @@ use harden_cfg::Cfg;
 use harden_elf::{Image, Vaddr, printable};
 
 use crate::mover::Mover;
-use changes::Changes;
+pub(crate) use changes::Changes;
+pub(crate) use code::RULES;
 pub use fix::{Class, Fix, Kind, Remedy};
 use owner::Owner;
 use references::References;

@@ -50,11 +50,16 @@ impl Rules {
     }
 }
 
+/// Emits what is to run beside the instruction at an address, if anything.
+type Insertion<'a> = &'a dyn Fn(&mut Stub, Vaddr) -> Option<()>;
+
 /// Collects the changes to one image. A method that fails leaves them as they were.
 pub(crate) struct Mover<'a> {
     image: &'a Image,
     cfg: &'a Cfg,
     rules: Rules,
+    before: Insertion<'a>,
+    after: Insertion<'a>,
     /// Code that may only be changed when it is itself at fault.
     pinned: Vec<Range<Vaddr>>,
     /// Disjoint, by address.
@@ -78,12 +83,19 @@ impl<'a> Mover<'a> {
             image,
             cfg,
             rules,
+            before: &|_, _| Some(()),
+            after: &|_, _| Some(()),
             pinned,
             patches: BTreeMap::new(),
             fillers: BTreeSet::new(),
             stubs: Vec::new(),
             next_stub: base,
         }
+    }
+
+    /// Applies to every instruction that moves to a stub from now on.
+    pub fn insert(&mut self, before: Insertion<'a>, after: Insertion<'a>) {
+        (self.before, self.after) = (before, after);
     }
 
     /// What the changes so far replace. It must be written with them, or they cannot be verified.
@@ -230,9 +242,12 @@ impl<'a> Mover<'a> {
         for (instruction, dead) in window.iter().zip(dead) {
             let at = Vaddr(instruction.ip());
             stub.describe(Place::before(at));
+            (self.before)(&mut stub, at)?;
             if !(self.rules.substitute)(&mut stub, instruction)? {
                 stub.emit_equivalent(instruction, self.image.read(at, instruction.len())?, dead)?;
             }
+            stub.describe(Place::before(Vaddr(instruction.next_ip())));
+            (self.after)(&mut stub, at)?;
         }
         if window::falls_through(window.last()?) {
             stub.describe(Place::before(site.end));

@@ -70,6 +70,10 @@ impl Stub {
         &self.bytes
     }
 
+    pub fn instruction_starts(&self) -> impl Iterator<Item = Vaddr> {
+        self.rows.iter().map(|row| self.start + u64::from(row.0))
+    }
+
     /// Applies to the instructions that follow.
     pub(super) fn describe(&mut self, place: Place) {
         self.place = place;

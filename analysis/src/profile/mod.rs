@@ -1,11 +1,16 @@
 //! What traces saw: places and tags, never a secret's bytes.
 
+mod merge;
+mod needs;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::BitOrAssign;
 
 use anyhow::{Result, anyhow, ensure};
 use harden_elf::Vaddr;
 use serde::{Deserialize, Serialize};
+
+pub use needs::{Call, Cost, LongTermSite, Needs, Rule, Step, Usage};
 
 const KIND: &str = "harden-profile";
 const SCHEMA: u32 = 1;
@@ -79,7 +84,7 @@ pub struct TracedImage {
 }
 
 /// How an allocation was reached.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Context {
     /// Return addresses, from the first outside the allocator's wrappers to the domain's edge.
     pub calls: Vec<Place>,
@@ -103,9 +108,16 @@ pub struct Objects {
     pub wiped: bool,
 }
 
+impl Objects {
+    /// Whether the program or a peer must be able to reach them.
+    pub fn is_shared(&self) -> bool {
+        self.handed_out || self.received
+    }
+}
+
 impl BitOrAssign for Objects {
     fn bitor_assign(&mut self, other: Self) {
-        self.count += other.count;
+        self.count = self.count.saturating_add(other.count);
         self.contents |= other.contents;
         self.owner_depth = self.owner_depth.max(other.owner_depth);
         self.handed_out |= other.handed_out;
@@ -147,6 +159,7 @@ pub struct Profile {
     pub touched_globals: BTreeSet<Place>,
     /// Tagged bytes that reached an output call. Any point to a missing rule in the model.
     pub tagged_output: u64,
+    pub needs: Needs,
 }
 
 impl Profile {
@@ -162,6 +175,7 @@ impl Profile {
             secret_globals: BTreeMap::new(),
             touched_globals: BTreeSet::new(),
             tagged_output: 0,
+            needs: Needs::default(),
         }
     }
 
@@ -187,11 +201,13 @@ impl Profile {
         );
         let profile: Self = serde_json::from_slice(bytes).map_err(damaged)?;
         let calls = profile.allocations.keys().flat_map(|c| &c.calls);
-        let mut places = calls
+        let places = calls
             .chain(profile.secret_globals.keys())
             .chain(profile.accesses.keys());
         ensure!(
-            places.all(|place| place.member() < profile.images.len())
+            (places.copied().chain(profile.needs.places()))
+                .all(|place| place.member() < profile.images.len())
+                && profile.needs.is_well_formed()
                 && profile.allocations.keys().all(|c| !c.calls.is_empty()),
             "damaged profile: a place lies in none of its images; delete it and trace again"
         );

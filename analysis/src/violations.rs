@@ -1,0 +1,153 @@
+//! The log that a program writes under `--on-violation log`: one JSON object on each line.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use harden_elf::printable;
+use serde::{Deserialize, Serialize};
+
+use crate::{Target, shown};
+
+const START: &str = "{\"kind\":\"harden-violation";
+const SCHEMA: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Domain {
+    Connection,
+    LongTerm,
+}
+
+impl Domain {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Connection => "connection",
+            Self::LongTerm => "long-term",
+        }
+    }
+}
+
+/// A file's name, which is empty for the input, and an address in it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Location(pub String, pub u64);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Object {
+    pub size: u64,
+    pub offset: u64,
+    /// The return address of the call that allocated it.
+    pub site: Location,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Violation {
+    #[serde(skip_serializing)]
+    sources: String,
+    pub domain: Domain,
+    pub wrote: bool,
+    /// A rule for unseen paths allows it, so it would not have ended the process.
+    pub admitted: bool,
+    /// `heap`, `stack` or `globals`.
+    pub memory: String,
+    pub object: Option<Object>,
+    /// The instruction, and then return addresses.
+    pub calls: Vec<Location>,
+}
+
+#[derive(Default)]
+pub struct Log {
+    /// One for each domain and call chain, in the order of the file.
+    pub violations: Vec<Violation>,
+}
+
+fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+/// `None` for the line that starts a log.
+fn parse_line(line: &[u8]) -> Result<Option<Violation>> {
+    #[derive(Deserialize)]
+    struct Header {
+        kind: String,
+        schema: u32,
+    }
+    let damaged = |_| anyhow!("is not a record of a violation; delete the line");
+    let Header { kind, schema } = serde_json::from_slice(line).map_err(damaged)?;
+    ensure!(
+        schema == SCHEMA,
+        "has schema {schema}, and this version reads {SCHEMA}; upgrade harden"
+    );
+    if kind == "harden-violations" {
+        return Ok(None);
+    }
+    let violation: Violation = serde_json::from_slice(line).map_err(damaged)?;
+    ensure!(
+        !violation.calls.is_empty(),
+        "names no instruction; delete the line"
+    );
+    Ok(Some(violation))
+}
+
+impl Log {
+    /// Whether a file's first bytes are those of a log.
+    pub fn is_log(bytes: &[u8]) -> bool {
+        without_mark(bytes)
+            .trim_ascii_start()
+            .starts_with(START.as_bytes())
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let mut violations = Vec::new();
+        let lines = without_mark(bytes).split(|&byte| byte == b'\n');
+        for (line, number) in lines.map(<[u8]>::trim_ascii).zip(1..) {
+            if !line.is_empty() {
+                violations.extend(parse_line(line).with_context(|| format!("line {number}"))?);
+            }
+        }
+        let mut log = Self::default();
+        log.add(Self { violations });
+        Ok(log)
+    }
+
+    /// Each process logs a chain once, so several may have logged the same.
+    pub fn add(&mut self, other: Self) {
+        self.violations.extend(other.violations);
+        let mut seen = std::collections::BTreeSet::new();
+        (self.violations).retain(|v| seen.insert((v.sources.clone(), v.domain, v.calls.clone())));
+    }
+
+    /// Addresses mean nothing in another build of a file.
+    pub fn check_sources(&self, target: &Target) -> Result<()> {
+        let expected = target.sources();
+        let Some(stale) = self.violations.iter().find(|v| v.sources != expected) else {
+            return Ok(());
+        };
+        let members = target.members.iter().map(|member| &member.image);
+        let pairs = expected.split(' ').zip(stale.sources.split(' '));
+        let mut files = members.chain([&target.input]).zip(pairs);
+        let name = match files.find(|(_, (ours, theirs))| ours != theirs) {
+            Some((image, _)) => shown(image.path()),
+            None => printable(&target.model.name),
+        };
+        bail!("was recorded with another build of {name}; delete it, and stage the new build")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RECORD: &str = r#"{"kind":"harden-violation","schema":1,"sources":"a","domain":"long-term","wrote":false,"admitted":false,"memory":"heap","object":null,"calls":[["",16]]}"#;
+
+    #[test]
+    fn an_edited_log_reads_the_same() {
+        let text = format!("\u{feff}\r\n{RECORD} \r\n\r\n{RECORD}");
+        assert!(Log::is_log(text.as_bytes()));
+        assert_eq!(Log::parse(text.as_bytes()).unwrap().violations.len(), 1);
+    }
+
+    #[test]
+    fn a_damaged_line_is_named() {
+        let text = format!("{RECORD}\n{}", &RECORD[..60]);
+        let error = Log::parse(text.as_bytes()).err().unwrap();
+        assert!(format!("{error:#}").starts_with("line 2: is not a record"));
+    }
+}

@@ -1,0 +1,92 @@
+//! Presents a log of violations, for someone to decide whether the next build should allow them.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::Result;
+use harden_analysis::violations::{Location, Log, Violation};
+use harden_analysis::{digest, shown};
+use harden_elf::{Image, Vaddr, printable};
+use serde_json::json;
+
+use crate::output::{self, Format};
+use crate::report::{Names, Report};
+
+/// The stock files, by their names in the log. They are found if the log lies where it does by
+/// default, beside its output, and they are still the same.
+fn stock_files(log: &Path) -> Vec<(String, Image)> {
+    let Ok(report) = Report::open(&log.with_extension("libs")) else {
+        return Vec::new();
+    };
+    let open = |(name, path, sha256): (&str, &Path, &str)| {
+        let image = Image::open(path).ok()?;
+        (digest(image.bytes()) == sha256).then(|| (name.to_owned(), image))
+    };
+    report.sources().filter_map(open).collect()
+}
+
+fn describe(Location(file, at): &Location, names: &[(&str, Names)]) -> String {
+    let own = names.iter().find(|(name, _)| name == file);
+    let near = own.and_then(|(_, names)| names.near(Vaddr(*at)));
+    let file = if file.is_empty() { "the input" } else { file };
+    printable(format!("{file}+{at:#x}  {}", near.unwrap_or_default()).trim_end())
+}
+
+fn write_violation(
+    out: &mut dyn Write,
+    violation: &Violation,
+    names: &[(&str, Names)],
+) -> io::Result<()> {
+    writeln!(
+        out,
+        "\n{} the {} of the {} domain; {}",
+        if violation.wrote { "Wrote to" } else { "Read" },
+        printable(&violation.memory),
+        violation.domain.name(),
+        if violation.admitted {
+            "a rule for unseen paths allows it"
+        } else {
+            "it would abort"
+        }
+    )?;
+    for (depth, call) in violation.calls.iter().enumerate() {
+        let role = if depth == 0 { "at" } else { "called by" };
+        writeln!(out, "  {role:<11}{}", describe(call, names))?;
+    }
+    if let Some(object) = &violation.object {
+        let site = describe(&object.site, names);
+        writeln!(
+            out,
+            "  object     byte {} of {}, allocated at {site}",
+            object.offset, object.size
+        )?;
+    }
+    Ok(())
+}
+
+pub fn show(path: &Path, log: &Log, format: Format) -> Result<()> {
+    let result = json!({"schema": 1, "kind": "violations", "violations": log.violations});
+    output::print(format, &result, |out| {
+        let (count, path_shown) = (log.violations.len(), shown(path));
+        let admitted = log.violations.iter().filter(|v| v.admitted).count();
+        if count == 0 {
+            return writeln!(out, "{path_shown}: no violations");
+        }
+        writeln!(
+            out,
+            "{path_shown}: {} would abort, and {admitted} pass by a rule",
+            count - admitted
+        )?;
+        let files = stock_files(path);
+        let names: Vec<_> = files
+            .iter()
+            .map(|(name, image)| (name.as_str(), Names::of(image)))
+            .collect();
+        (log.violations.iter())
+            .try_for_each(|violation| write_violation(out, violation, &names))?;
+        writeln!(
+            out,
+            "\n--profile with this log gives each of these a gate. Delete the line of any that is a bug."
+        )
+    })
+}

@@ -1,0 +1,130 @@
+// Decides what happens after a fault: the runtime mends it, admits it, logs it or stops.
+#include "faults.h"
+
+#include "heap.h"
+#include "signals.h"
+
+#include <errno.h>
+
+enum {
+    XSAVE_HEADER = 512,
+    XSAVE_PKRU_BIT = 9,
+    FAULT_WAS_WRITE = 2,
+    TRAP_FLAG = 0x100,
+};
+
+// While a logged access runs again, as a single step with the key open. No other signal can come
+// in between, and other threads have their own PKRU.
+static __thread struct step {
+    bool active;
+    uint32_t keys;
+    unsigned long mask;
+    greg_t instruction;
+} step;
+
+// PKRU as it will be once the handler returns.
+static uint32_t *saved_pkru(struct signal_frame *frame) {
+    char *vectors = (char *)context_of(frame)->uc_mcontext.fpregs;
+    uint32_t *pkru = (uint32_t *)(vectors + sealed.pkru_offset);
+    uint64_t *components = (uint64_t *)(vectors + XSAVE_HEADER);
+    if (!(*components & 1U << XSAVE_PKRU_BIT))
+        *pkru = 0;
+    *components |= 1U << XSAVE_PKRU_BIT;
+    return pkru;
+}
+
+static uint32_t saved_keys(struct signal_frame *frame) {
+    return *saved_pkru(frame) & sealed.key_bits;
+}
+
+static void set_saved_keys(struct signal_frame *frame, uint32_t keys) {
+    *saved_pkru(frame) = (*saved_pkru(frame) & sealed.other_bits) | keys;
+}
+
+static uint32_t keys_for(enum domain domain) {
+    return domain == LONG_TERM ? sealed.open : sealed.connection;
+}
+
+static void start_step(struct signal_frame *frame, enum domain domain) {
+    ucontext_t *context = context_of(frame);
+    greg_t *registers = context->uc_mcontext.gregs;
+    unsigned long *mask = &context->uc_sigmask.__val[0];
+    step = (struct step){true, saved_keys(frame), *mask, registers[REG_RIP]};
+    *mask = ~(1UL << (SIGSEGV - 1) | 1UL << (SIGTRAP - 1));
+    registers[REG_EFL] |= TRAP_FLAG;
+    set_saved_keys(frame, keys_for(domain));
+}
+
+// Returns whether the signal was the step's own trap.
+static bool end_step(struct signal_frame *frame, int number) {
+    ucontext_t *context = context_of(frame);
+    greg_t *registers = context->uc_mcontext.gregs;
+    bool trapped = number == SIGTRAP && frame->info.si_code == TRAP_TRACE;
+    // A string instruction traps after each element.
+    if (trapped && registers[REG_RIP] == step.instruction)
+        return true;
+    step.active = false;
+    context->uc_sigmask.__val[0] = step.mask;
+    registers[REG_EFL] &= ~TRAP_FLAG;
+    set_saved_keys(frame, step.keys);
+    return trapped;
+}
+
+static void decide(struct signal_frame *frame, enum domain domain) {
+    const greg_t *registers = context_of(frame)->uc_mcontext.gregs;
+    struct fault fault = {.domain = domain,
+                          .address = (uintptr_t)frame->info.si_addr,
+                          .wrote = registers[REG_ERR] & FAULT_WAS_WRITE,
+                          .calls = {registers[REG_RIP]},
+                          .call_count = 1};
+    bool may_be_admitted = domain == LONG_TERM && thread.level == LEVEL_CONNECTION &&
+                           saved_keys(frame) == sealed.connection;
+    fault.site = heap_describe(frame->info.si_addr, &fault.offset, &fault.object_size);
+    // An admission changes a return address, so the calls are listed first.
+    if (sealed.log_name)
+        violation_find_calls(&fault);
+    bool admitted = may_be_admitted && admission_grant(&fault);
+    if (sealed.log_name)
+        violation_log(&fault, admitted);
+    if (admitted)
+        set_saved_keys(frame, sealed.open);
+    else if (sealed.log_name)
+        start_step(frame, domain);
+    else
+        violation_stop(&fault);
+}
+
+static bool mend_key_fault(struct signal_frame *frame) {
+    int key = (int)frame->info.si_pkey;
+    if (key != sealed.keys[CONNECTION] && key != sealed.keys[LONG_TERM])
+        return false;
+    void *stack = (void *)context_of(frame)->uc_mcontext.gregs[REG_RSP];
+    // A handler that was installed by a raw system call starts on a stack that is closed to it.
+    if (is_on_protected_stack((uintptr_t)stack) && saved_keys(frame) & ~sealed.connection)
+        set_saved_keys(frame, keys_for(thread_stack_at(stack)));
+    else
+        decide(frame, key == sealed.keys[LONG_TERM] ? LONG_TERM : CONNECTION);
+    return true;
+}
+
+static bool mend(struct signal_frame *frame, int number) {
+    if (step.active && end_step(frame, number))
+        return true;
+    if (number != SIGSEGV || frame->info.si_code <= 0)
+        return false;
+    if (frame->info.si_code == SEGV_PKUERR && mend_key_fault(frame))
+        return true;
+    greg_t *instruction = &context_of(frame)->uc_mcontext.gregs[REG_RIP];
+    if (!is_within(gate_copy_start, gate_copy_end - gate_copy_start, *instruction) ||
+        is_on_protected_stack((uintptr_t)frame->info.si_addr))
+        return false;
+    *instruction = (greg_t)gate_copy_end;
+    return true;
+}
+
+bool faults_mend(struct signal_frame *frame, int number) {
+    int error = errno;
+    bool mended = mend(frame, number);
+    errno = error;
+    return mended;
+}

@@ -1,0 +1,27 @@
+// An access that a key forbade: what it was, and what becomes of it.
+#pragma once
+
+#include "runtime.h"
+
+enum { MOST_CALLS = 32 };
+
+struct fault {
+    enum domain domain;
+    uintptr_t address;
+    bool wrote;
+    // The faulting instruction and then return addresses, leaving out the runtime's own.
+    uintptr_t calls[MOST_CALLS];
+    unsigned call_count;
+    // For an address in a heap, the place that allocated the object, or 0 if that is unknown.
+    uint32_t site;
+    size_t offset;
+    size_t object_size;
+};
+
+// admission.c. Returns whether a rule lets the long-term key be opened; its closing is arranged.
+bool admission_grant(const struct fault *fault);
+
+// violations.c
+void violation_find_calls(struct fault *fault);
+_Noreturn void violation_stop(const struct fault *fault);
+void violation_log(const struct fault *fault, bool admitted);
