@@ -6,6 +6,7 @@ Both builds meet the same expectations. The runner fails a test on any violation
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -24,8 +25,10 @@ every_version = pytest.mark.parametrize("version", ["-tls1_2", "-tls1_3"])
 
 
 @pytest.fixture
-def hardened_nginx(hardened, protection_keys):
-    return hardened(NGINX)
+def hardened_nginx(request, protection_keys):
+    """HARDEN_TEST_NGINX names a launcher to use instead, for measuring what the tests reach."""
+    launcher = os.environ.get("HARDEN_TEST_NGINX")
+    return Path(launcher) if launcher else request.getfixturevalue("hardened")(NGINX)
 
 
 @pytest.fixture(params=["stock", "hardened"])

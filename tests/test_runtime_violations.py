@@ -43,9 +43,10 @@ def test_a_violation_aborts_with_one_line(violations, case, file, verb, place, h
     assert violations.stock.run(case, PLACE=place, **handlers).status == 0
     outcome = violations.hardened.run(case, PLACE=place, **handlers)
     assert (outcome.status, outcome.facts) == (-signal.SIGABRT, {})
+    secrets = "connection" if place == "globals" else "long-term"
     assert re.fullmatch(
         rf"harden: violation: the instruction at {file}\+0x\w+ {verb} 0x\w+ "
-        rf"in the {place} of domain 'toy'\n",
+        rf"in the {place} of domain 'toy' \({secrets} secrets\)\n",
         outcome.errors,
     )
 

@@ -124,7 +124,7 @@ static void report(void) {
     use_own_key();
     REQUIRE(pkey_set(KEYS, 0) == -1 && errno == EINVAL && pkey_set(-1, 0) == -1);
     REQUIRE(pkey_set(own_key, 4) == -1);
-    ((__typeof__(&toy_call))dlsym(toy, "toy_call"))(secret, in_callback);
+    ((__typeof__(&toy_lend))dlsym(toy, "toy_lend"))(secret, in_callback);
     REQUIRE(!is_readable(own_page));
     set_every_key(0);
     REQUIRE(is_readable(own_page));

@@ -9,6 +9,10 @@
 static void do_nothing(void) {
 }
 
+static void look_at(const void *copy) {
+    (void)*(const volatile char *)copy;
+}
+
 int main(int count, char **words) {
     if (count == 2 && !strcmp(words[1], "prepare")) {
         mkdir("secret", 0700);
@@ -19,6 +23,8 @@ int main(int count, char **words) {
     char *text = toy_describe(16);
     printf("%s %lu\n", text, toy_sign(key, 4));
     toy_remember(key);
+    toy_lend(key, look_at);
+    toy_sign_around(key, NULL);
     toy_keep_for_thread(key);
     toy_free(toy_expand(key, 64));
     toy_free(toy_load_aligned(key, 64));

@@ -109,6 +109,28 @@ void toy_call(const void *key, toy_callback *callback) {
     KEEP(copy);
 }
 
+void toy_lend(const void *key, toy_callback *callback) {
+    char copy[2 * TOY_KEY_SIZE];
+    callback(memcpy(copy, key, TOY_KEY_SIZE));
+    KEEP(copy);
+}
+
+static __attribute__((noipa)) uint64_t count_up(void (*hook)(void)) {
+    volatile uint64_t count = 0;
+    while (count < 1000)
+        count++;
+    if (hook)
+        hook();
+    return count;
+}
+
+uint64_t toy_sign_around(const void *key, void (*hook)(void)) {
+    char copy[TOY_KEY_SIZE];
+    KEEP(memcpy(copy, key, sizeof copy));
+    uint64_t count = count_up(hook);
+    return toy_sign(copy, 1) + count;
+}
+
 void toy_sleep(const void *key, volatile int *sleeping) {
     char copy[TOY_KEY_SIZE];
     KEEP(memcpy(copy, key, sizeof copy));

@@ -30,6 +30,11 @@ typedef void toy_callback(const void *copy);
 void toy_call(const void *key, toy_callback *callback);
 void toy_sleep(const void *key, volatile int *sleeping);
 
+// The driver traces these two. The first is `toy_call`. The second signs, and meanwhile runs a long
+// helper that needs no secret and calls `hook`, which in the driver is NULL.
+void toy_lend(const void *key, toy_callback *callback);
+uint64_t toy_sign_around(const void *key, void (*hook)(void));
+
 // Calling conventions.
 struct toy_pair {
     long whole;
