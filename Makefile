@@ -38,8 +38,8 @@ demo: build
 	python3 -m bench.demo
 
 bench: build
-	@$(SETUP) demo bench
-	python3 -m bench
+	@$(SETUP) demo bench test python
+	$(PYTHON) -m bench
 
 wheel:
 	@$(SETUP) build python

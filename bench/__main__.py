@@ -8,13 +8,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cpu, footprint, table
-from bench.servers import Testbed
+from bench import audit, cpu, exposure, footprint, speed, table
+from bench.servers import Testbed, with_own_libraries
 from tests.support import product
+from tests.support.keys import OPENSSL
 from tests.support.nginx import NGINX
 from tests.support.processes import SetupError
 
-SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "audit"]
+SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
+OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -39,11 +41,11 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - set(SCENARIOS):
         parser.error(f"no scenario {min(unknown)!r}; choose from {', '.join(SCENARIOS)}")
-    excluded = {"size", "hardening"} if arguments.aa else {"hardening"}
+    excluded = {"size", "hardening", "exposure"} if arguments.aa else {"hardening"}
     if arguments.aa or arguments.hardened:
         if conflict := excluded.intersection(arguments.scenarios):
             parser.error(f"{min(conflict)!r} needs a fresh output; leave out --aa and --hardened")
-        usual = [name for name in SCENARIOS if name not in {*excluded, "audit"}]
+        usual = [name for name in SCENARIOS if name not in {*excluded, "speed", "audit"}]
         arguments.scenarios = arguments.scenarios or usual
     arguments.scenarios = arguments.scenarios or SCENARIOS
     return arguments
@@ -69,26 +71,42 @@ def harden(stock: Path, output: Path, *, timed: bool) -> list[table.Row]:
 
 def measure_nginx(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     stock, chosen = arguments.nginx, arguments.scenarios
-    hardened = stock if arguments.aa else arguments.hardened
+    served = with_own_libraries(stock, folder / "stock")
+    hardened = with_own_libraries(stock, folder / "again") if arguments.aa else arguments.hardened
     rows, hardening_rows = [], []
     if hardened is None:
         hardened = folder / "nginx"
         hardening_rows = harden(stock, hardened, timed="hardening" in chosen)
+    if "exposure" in chosen:
+        progress("measuring: exposure")
+        hardening_rows += table.exposure_rows(exposure.measure(hardened, folder / "exposure"))
     testbed = Testbed(folder, CURVES[arguments.curve], arguments.tls)
     testbed.pin_client()
     for name, scenario in cpu.SCENARIOS.items():
         if name in chosen:
             progress(f"measuring: {scenario.title}")
             size = arguments.pairs, arguments.rounds
-            result = cpu.compare(testbed, stock, hardened, scenario, *size)
+            result = cpu.compare(testbed, served, hardened, scenario, *size)
             rows.append(table.cpu_row(scenario.title, result))
     if "memory" in chosen:
         progress("measuring: memory")
-        memory = (footprint.worker_memory(testbed, binary) for binary in (stock, hardened))
+        memory = (footprint.worker_memory(testbed, binary) for binary in (served, hardened))
         rows.append(table.memory_row(*memory))
     if "size" in chosen:
         rows += map(table.size_row, footprint.file_sizes(stock, hardened))
     return rows + hardening_rows
+
+
+def measure_speed(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+    hardened = OPENSSL if arguments.aa else folder / "openssl"
+    if not arguments.aa:
+        harden(OPENSSL, hardened, timed=False)
+    rows = []
+    for scenario in speed.SCENARIOS:
+        progress(f"measuring: {scenario.title}")
+        result = speed.compare(OPENSSL, hardened, scenario, arguments.pairs)
+        rows.append(table.cpu_row(f"openssl speed, {scenario.title}", result, scenario.limit))
+    return rows
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
@@ -97,8 +115,10 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     if "audit" in arguments.scenarios:
         progress("measuring: audit")
         audit_rows = table.audit_rows(audit.measure(product.find_harden(), folder))
-    needs_nginx = set(arguments.scenarios) != {"audit"}
-    return (measure_nginx(arguments, folder) if needs_nginx else []) + audit_rows
+    rows = measure_nginx(arguments, folder) if OF_NGINX.intersection(arguments.scenarios) else []
+    if "speed" in arguments.scenarios:
+        rows += measure_speed(arguments, folder)
+    return rows + audit_rows
 
 
 def describe(arguments: argparse.Namespace) -> str:

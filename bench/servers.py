@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import re
+import shlex
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +12,7 @@ from pathlib import Path
 from tests.support import clients
 from tests.support.keys import Authority
 from tests.support.nginx import Nginx
+from tests.support.processes import run
 
 FILES = {"/1k": 1 << 10, "/100k": 100 << 10}
 
@@ -17,6 +21,21 @@ FILES = {"/1k": 1 << 10, "/100k": 100 << 10}
 class Server:
     port: int
     worker: int
+
+
+def with_own_libraries(stock: Path, folder: Path) -> Path:
+    """A launcher that gives a stock program copies of OpenSSL's libraries, as a hardened one has.
+
+    The client runs the system's, and would keep their code in the processor's cache for one side.
+    """
+    folder.mkdir()
+    for library in re.findall(r"=> (\S+/lib(?:ssl|crypto)\.so\S*)", run("ldd", stock).decode()):
+        shutil.copy(library, folder)
+    launcher = folder / stock.name
+    quoted = shlex.quote(str(folder)), shlex.quote(str(stock.absolute()))
+    launcher.write_text('#!/bin/sh\nLD_LIBRARY_PATH={} exec {} "$@"\n'.format(*quoted))
+    launcher.chmod(0o755)
+    return launcher
 
 
 class Testbed:

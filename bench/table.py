@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from bench import audit
 from bench.cpu import Comparison
+from bench.exposure import Exposure
 from bench.footprint import CONNECTIONS, Cost, FileSize
 
 MAX_CPU_RATIO = 1.03
@@ -12,6 +13,7 @@ MAX_SIZE_RATIO = 1.10
 MAX_FIRST_SECONDS = 120
 MAX_CACHED_SECONDS = 3
 MAX_HARDENING_MB = 2000
+MAX_OPEN_SHARE = 0.05
 MAX_AUDIT_RATIO = 1.5
 # The peak varies with which large files the threads happen to hold at once.
 MAX_AUDIT_MEMORY_RATIO = 1.5
@@ -36,16 +38,16 @@ def _verdict(value: float, limit: float) -> str:
     return "met" if value <= limit else MISSED
 
 
-def cpu_row(title: str, result: Comparison) -> Row:
+def cpu_row(title: str, result: Comparison, limit: float = MAX_CPU_RATIO) -> Row:
     low, high = result.interval
-    verdict = _verdict(result.ratio, MAX_CPU_RATIO)
+    verdict = _verdict(result.ratio, limit)
     return Row(
         f"CPU: {title}",
-        f"{result.stock_ns / 1000:.1f} us",
-        f"{result.hardened_ns / 1000:.1f} us",
+        f"{result.stock_ns / 1000:.4g} us",
+        f"{result.hardened_ns / 1000:.4g} us",
         f"{_change(result.ratio)} [{_change(low)}, {_change(high)}]",
-        _change(MAX_CPU_RATIO),
-        f"{verdict} (within noise)" if low <= MAX_CPU_RATIO < high else verdict,
+        _change(limit),
+        f"{verdict} (within noise)" if low <= limit < high else verdict,
     )
 
 
@@ -78,6 +80,18 @@ def hardening_rows(title: str, cost: Cost, max_seconds: int) -> list[Row]:
             verdict=_verdict(value, limit),
         )
         for name, value, limit, unit in figures
+    ]
+
+
+def exposure_rows(result: Exposure) -> list[Row]:
+    def row(measure: str, count: int) -> Row:
+        return Row(measure, f"{result.total:,}", f"{count:,}", f"{count / result.total:.1%}")
+
+    verdict = _verdict(result.ran_open / result.total, MAX_OPEN_SHARE)
+    ran = row("memory instructions that ran with the long-term key", result.ran_open)
+    return [
+        ran._replace(target=f"{MAX_OPEN_SHARE:.1%}", verdict=verdict),
+        row("those that direct calls could lead to", result.reachable),
     ]
 
 
