@@ -1,4 +1,4 @@
-//! Chooses the pages of a library's own data that get the domain's key.
+//! Chooses the pages of a library's own data that get the connection domain's key.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
