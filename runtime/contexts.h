@@ -4,10 +4,6 @@
 
 #include "places.h"
 
-// The frame of a stub that gives a verdict, which lies between the allocator's wrappers and the
-// site.
-enum { VERDICT_STUB_WORDS = 2 };
-
 static inline const struct table_edge *find_root_edge(const struct tree *tree, uint32_t place) {
     for (uint32_t hash = place * 0x9e3779b1U >> 16;; hash++) {
         unsigned number = tree->root_index[hash & tree->index_mask];
@@ -23,15 +19,14 @@ static inline const struct table_edge *find_edge(const struct tree *tree, uint32
     if (node == NODE_ROOT)
         return find_root_edge(tree, place);
     const struct table_edge *edge = &tree->edges[node];
-    while (edge->place != place && !edge->ends_node)
+    while (edge->place < place && !edge->ends_node)
         edge++;
     return edge->place == place ? edge : NULL;
 }
 
 // Returns the allocation's site if it goes to the tree's heap, and otherwise 0. `frame` is the
 // frame pointer of the function that the library called.
-static __attribute__((noinline)) uint32_t walk_tree(const struct tree *tree, uintptr_t *frame,
-                                                    bool through_stub) {
+static __attribute__((noinline)) uint32_t walk_tree(const struct tree *tree, uintptr_t *frame) {
     uintptr_t *rbp = (uintptr_t *)frame[0];
     uintptr_t *rsp = frame + 2;
     const struct table_edge *site = NULL;
@@ -43,11 +38,6 @@ static __attribute__((noinline)) uint32_t walk_tree(const struct tree *tree, uin
         }
         uintptr_t caller = rsp[-1] == (uintptr_t)admitted_return ? thread.diverted_return : rsp[-1];
         const struct table_edge *edge = find_edge(tree, node, place_of(caller));
-        if (!edge && through_stub) {
-            through_stub = false;
-            rsp += VERDICT_STUB_WORDS;
-            continue;
-        }
         if (node == NODE_ROOT)
             site = edge;
         if (!edge)
@@ -72,11 +62,12 @@ static inline struct home find_home(uintptr_t *frame) {
     thread.verdict = VERDICT_NONE;
     struct home home = {.is_protected = verdict != VERDICT_ORDINARY, .domain = CONNECTION};
     if (verdict == VERDICT_NONE) {
-        home.site = walk_tree(&sealed.trees[CONNECTION], frame, false);
+        home.site = walk_tree(&sealed.trees[CONNECTION], frame);
         home.is_protected = home.site;
     }
     if (thread.level != LEVEL_LONG_TERM || !home.is_protected || verdict == VERDICT_CONNECTION)
         return home;
-    uint32_t site = walk_tree(&sealed.trees[LONG_TERM], frame, verdict == VERDICT_EITHER);
+    uint32_t site =
+        walk_tree(&sealed.trees[LONG_TERM], verdict == VERDICT_EITHER ? thread.site_frame : frame);
     return site ? (struct home){true, LONG_TERM, site} : home;
 }

@@ -28,6 +28,7 @@
 #define THREAD_LONG_TERM_TOP 24
 #define THREAD_CROSSING 32
 #define THREAD_DIVERTED_RETURN 64
+#define THREAD_SITE_FRAME 72
 
 // Where a `table_gate`, read as one word, has its flags and its `lent_bytes`.
 #define MANY_ARGUMENTS_BIT 40
@@ -49,4 +50,4 @@
 #define SIGNAL_FAULT 11
 #define UCONTEXT_RSP 160
 #define INTERRUPTION_SIZE 1216
-#define SUSPENSION_SIZE 32
+#define SUSPENSION_SIZE 48

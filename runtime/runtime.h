@@ -87,6 +87,8 @@ struct thread {
     struct heap_cache *caches[DOMAINS]; // Each lies at the top of that domain's stack.
     struct interruption *interruption;  // The newest signal that arrived inside a domain.
     uintptr_t diverted_return;          // What `admitted_return` stands for on the stack.
+    uintptr_t
+        *site_frame; // With VERDICT_EITHER: the rbp and return address of the allocating call.
 };
 
 extern __thread struct thread thread __attribute__((tls_model("initial-exec")));

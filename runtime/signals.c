@@ -65,7 +65,9 @@ struct gate_frame *signal_suspend(struct suspension *suspension) {
     char **top = &thread.position.tops[thread_stack_at(suspension)];
     *suspension = (struct suspension){.crossing = {thread.position.crossing, *top},
                                       .diverted_return = thread.diverted_return,
-                                      .level = thread.level};
+                                      .site_frame = thread.site_frame,
+                                      .level = thread.level,
+                                      .verdict = thread.verdict};
     *top = (char *)suspension;
     thread.position.crossing = &suspension->crossing;
     thread.level = LEVEL_OUTSIDE;
@@ -76,6 +78,8 @@ void signal_resume(struct suspension *suspension) {
     thread.position.crossing = suspension->crossing.earlier;
     thread.position.tops[thread_stack_at(suspension)] = suspension->crossing.top;
     thread.diverted_return = suspension->diverted_return;
+    thread.site_frame = suspension->site_frame;
+    thread.verdict = suspension->verdict;
     thread.level = suspension->level;
 }
 

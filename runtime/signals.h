@@ -37,7 +37,9 @@ struct interruption {
 struct suspension {
     struct crossing crossing;
     uintptr_t diverted_return;
+    uintptr_t *site_frame;
     uint8_t level;
+    uint8_t verdict;
 };
 
 // handlers.c

@@ -31,6 +31,7 @@ AT(thread, position.tops[CONNECTION], THREAD_CONNECTION_TOP);
 AT(thread, position.tops[LONG_TERM], THREAD_LONG_TERM_TOP);
 AT(thread, position.crossing, THREAD_CROSSING);
 AT(thread, diverted_return, THREAD_DIVERTED_RETURN);
+AT(thread, site_frame, THREAD_SITE_FRAME);
 AT(gate_frame, rbp, GATE_FRAME_SIZE);
 _Static_assert(GATE_FRAME_SIZE + sizeof(struct crossing) == INNER_FRAME_SIZE, "layout.h");
 

@@ -31,8 +31,8 @@ struct table_gate {
 };
 
 // An edge of a tree that decides, from return addresses, whether an allocation goes to a domain's
-// heap. A node is a run of edges. Every allocation starts at the root, so the root's edges come
-// first and have a hash index: together they take a page or two, and stay in the caches.
+// heap. A node is a sorted run of edges. Every allocation starts at the root, so the root's edges
+// come first and have a hash index: together they take a page or two, and stay in the caches.
 struct table_edge {
     uint32_t place;
     uint32_t next;          // The first edge of the next node, or one of the two below.

@@ -130,7 +130,7 @@ def test_a_library_may_have_both_stubs_and_moved_code(
         pytest.param(LIBSSL, ".harden.text", rb"\x41\xbb....\xe9(.)", "stub", id="way-out"),
         pytest.param(LIBSSL, ".harden.text", rb"\x64\x41\x80\x3b(.)", "stub", id="inside-test"),
         pytest.param(LIBSSL, ".harden.text", rb"\x80\x3b.\x0f.(.)", "stub", id="fast-path"),
-        pytest.param(LIBSSL, ".harden.sites", rb"\x41\x53\xe8.(.)", "instruction", id="allocator"),
+        pytest.param(LIBSSL, ".harden.sites", rb"\x55\xe8.(.)", "instruction", id="allocator"),
         pytest.param(LIBSSL, ".text", rb"\x48\x89\xdf\xe8(.)", "instruction", id="call"),
     ],
 )

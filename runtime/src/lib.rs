@@ -44,6 +44,8 @@ pub const LEVEL_LONG_TERM: u8 = 2;
 pub const VERDICT_ORDINARY: u8 = 1;
 pub const VERDICT_CONNECTION: u8 = 2;
 pub const VERDICT_EITHER: u8 = 3;
+/// How far from its `level` a thread has the frame that goes with [`VERDICT_EITHER`].
+pub const THREAD_SITE_FRAME: u8 = 72;
 
 /// What a gate copies of its caller's stack, without and with `many_arguments`.
 pub const FEW_ARGUMENT_BYTES: u32 = 128;

@@ -87,7 +87,7 @@ pub struct Tables {
     /// It counts after the images. Its size is 0 if it is one of them.
     pub input: Image,
     pub gates: Vec<Gate>,
-    /// For the connection heap, then the long-term one. Sorted by node.
+    /// For the connection heap, then the long-term one. Sorted by node, and then by place.
     pub trees: [Vec<Edge>; 2],
     pub pages: Vec<(usize, Range<u64>)>,
     pub shortcuts: Vec<Shortcut>,

@@ -77,7 +77,7 @@ pub struct Usage {
     /// Of the last three, those that a needy function made.
     #[serde(skip_serializing_if = "is_default")]
     pub aside: Cost,
-    /// One of those three used its callers' frames, or called the program.
+    /// One of those three used its callers' frames or temporaries, or called the program.
     #[serde(skip_serializing_if = "is_default")]
     pub tied: bool,
     /// A call that was neither covered nor needy reached the program's callbacks, or made objects

@@ -8,6 +8,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use crate::Target;
 use crate::profile::{Call, Context, Cost, Needs, Objects, Place, Rule, Step};
 
+/// A call that needs no secret and makes this many accesses may get a gate that closes the domain.
+const LONG_CALL: u64 = 1200;
+
 /// A function on one path, in one process. Its parent comes before it.
 pub struct Node {
     pub parent: Option<usize>,
@@ -43,6 +46,9 @@ enum Class {
     /// Of a site that makes no long-term objects, or never protected.
     Other,
     LongTerm,
+    /// Holds no long-term secret, but serves only covered code. Either heap will do, and leaving it
+    /// without a rule keeps the runtime's walks short.
+    Enclosed,
     /// Holds no long-term secret, and must stay within reach of the connection domain.
     Connection,
     /// Likewise, and its call chain is also that of long-term objects, so no rule can tell them apart.
@@ -91,8 +97,10 @@ pub fn reduce(target: &Target, trees: &Trees, allocations: &BTreeMap<Context, Ob
     let mut needs = Needs::default();
     reduction.find_long_term(allocations, &wrappers, &mut needs);
     reduction.look_down();
-    reduction.find_aliased();
     reduction.look_up();
+    reduction.find_enclosed();
+    reduction.find_aliased();
+    reduction.find_ties();
     reduction.add_rules(&mut needs);
     reduction.add_calls(&mut needs);
     needs.handlers = (trees.touches.iter())
@@ -148,7 +156,7 @@ impl Reduction<'_> {
             // An unseen chain must not take from a protocol library what that may read.
             site.inverted &= !by_protocol.contains(&index);
             if classes[index] == Class::Other && !facts(context).is_shared() && !context.in_system {
-                classes[index] = Class::Connection;
+                classes[index] = Class::Enclosed;
             }
         }
         self.classes = classes;
@@ -168,6 +176,26 @@ impl Reduction<'_> {
         }
     }
 
+    fn find_enclosed(&mut self) {
+        let mut may_be_closed: Vec<bool> = Vec::new();
+        for (node, facts) in self.trees.nodes.iter().zip(&self.facts) {
+            let is_long = !facts.needy && facts.accesses >= LONG_CALL * node.cost.calls;
+            may_be_closed.push(
+                is_long
+                    || node
+                        .parent
+                        .is_some_and(|at| may_be_closed[at] && !facts.needy),
+            );
+        }
+        for &(node, what) in &self.touches {
+            if self.classes[what] == Class::Enclosed
+                && (may_be_closed[node] || !self.facts[node].covered)
+            {
+                self.classes[what] = Class::Connection;
+            }
+        }
+    }
+
     fn find_aliased(&mut self) {
         let origins = self.trees.origins.iter().zip(&self.classes);
         let long_term = origins.filter(|origin| *origin.1 == Class::LongTerm);
@@ -177,9 +205,30 @@ impl Reduction<'_> {
                 *class = Class::Aliased;
             }
         }
+    }
+
+    fn find_ties(&mut self) {
         for &(node, what) in &self.touches {
             let facts = &mut self.facts[node];
+            facts.tied |= self.classes[what] == Class::Enclosed;
             facts.must_stay_closed |= self.classes[what] == Class::Aliased && !facts.covered;
+        }
+        for (index, node) in self.trees.nodes.iter().enumerate().rev() {
+            let is_protocol = self.is_protocol(index);
+            let facts = &mut self.facts[index];
+            facts.tied |= node.calls_program;
+            facts.must_stay_closed |= node.calls_program && !facts.covered;
+            let below = *facts;
+            let Some(above) = node.parent.map(|parent| &mut self.facts[parent]) else {
+                continue;
+            };
+            if is_protocol {
+                // Its own gates close the domain, and with it the stack that its caller may lend.
+                above.must_stay_closed |= !above.covered;
+            } else {
+                above.tied |= below.tied;
+                above.must_stay_closed |= below.must_stay_closed;
+            }
         }
     }
 
@@ -192,22 +241,14 @@ impl Reduction<'_> {
             let facts = &mut self.facts[index];
             facts.accesses += node.cost.accesses;
             facts.secret_accesses += node.secret_accesses;
-            facts.tied |= node.calls_program;
-            facts.must_stay_closed |= node.calls_program && !facts.covered;
             let below = *facts;
-            let Some(above) = node.parent.map(|parent| &mut self.facts[parent]) else {
-                continue;
-            };
-            if is_protocol {
-                // Its own gates close the domain, and with it the stack that its caller may lend.
-                above.must_stay_closed |= !above.covered;
-            } else {
+            // What lies below a protocol library starts afresh.
+            if let Some(parent) = node.parent.filter(|_| !is_protocol) {
+                let above = &mut self.facts[parent];
                 above.accesses += below.accesses;
                 above.secret_accesses += below.secret_accesses;
                 above.allocates |= below.allocates;
                 above.needy |= below.needy;
-                above.tied |= below.tied;
-                above.must_stay_closed |= below.must_stay_closed;
             }
         }
     }

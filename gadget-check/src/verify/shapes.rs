@@ -54,9 +54,11 @@ pub const STUBS: &[&[&str]] = &[
     &[
         "mov r11, qword ptr [{level_offset}]",
         "mov byte ptr fs:[r11+0x1], {verdict}",
-        "push r11",
+        "push rbp",
+        "?mov qword ptr fs:[r11+0x48], rsp",
         "call {function}",
-        "pop r11",
+        "pop rbp",
+        "mov r11, qword ptr [{level_offset}]",
         "mov byte ptr fs:[r11+0x1], 0x0",
         "ret",
     ],

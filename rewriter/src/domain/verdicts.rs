@@ -3,9 +3,11 @@
 //! ```text
 //! stub:   mov  r11, [links.level_offset]
 //!         mov  byte fs:[r11 + 1], verdict
-//!         push r11
+//!         push rbp
+//!         mov  fs:[r11 + site_frame], rsp     ; only if the runtime may walk the stack from here
 //!         call wrapper
-//!         pop  r11
+//!         pop  rbp
+//!         mov  r11, [links.level_offset]
 //!         mov  byte fs:[r11 + 1], 0           ; the wrapper may not have allocated
 //!         ret
 //! ```
@@ -16,11 +18,13 @@ use anyhow::Result;
 use gimli::write::{Address, CallFrameInstruction, FrameDescriptionEntry};
 use harden_analysis::plan::{Answer, Verdict};
 use harden_elf::{Access, Editor, Vaddr, function_entry_cie};
-use harden_runtime::{LINK_LEVEL_OFFSET, VERDICT_CONNECTION, VERDICT_EITHER, VERDICT_ORDINARY};
+use harden_runtime::{
+    LINK_LEVEL_OFFSET, THREAD_SITE_FRAME, VERDICT_CONNECTION, VERDICT_EITHER, VERDICT_ORDINARY,
+};
 
 use super::stubs::relative;
 
-const STUB_SIZE: u64 = 32;
+const STUB_SIZE: u64 = 64;
 
 fn write_stub(
     editor: &mut Editor,
@@ -30,17 +34,22 @@ fn write_stub(
     answer: Answer,
 ) -> Result<()> {
     let set_verdict = |verdict| [0x64, 0x41, 0xc6, 0x43, 0x01, verdict];
-    let mut code = relative(at, &[0x4c, 0x8b, 0x1d], links + LINK_LEVEL_OFFSET)?;
+    let find_thread = |at| relative(at, &[0x4c, 0x8b, 0x1d], links + LINK_LEVEL_OFFSET);
+    let mut code = find_thread(at)?;
     code.extend(set_verdict(match answer {
         Answer::Ordinary => VERDICT_ORDINARY,
         Answer::Connection => VERDICT_CONNECTION,
         Answer::Either => VERDICT_EITHER,
     }));
-    code.extend([0x41, 0x53]);
+    code.push(0x55);
     let pushed = code.len() as u32;
-    code.extend(relative(at + pushed.into(), &[0xe8], callee)?);
-    code.extend([0x41, 0x5b]);
+    if answer == Answer::Either {
+        code.extend([0x64, 0x49, 0x89, 0x63, THREAD_SITE_FRAME]);
+    }
+    code.extend(relative(at + code.len() as u64, &[0xe8], callee)?);
+    code.push(0x5d);
     let popped = code.len() as u32;
+    code.extend(find_thread(at + popped.into())?);
     code.extend(set_verdict(0));
     code.push(0xc3);
     editor.patch(at, &code)?;

@@ -10,7 +10,7 @@ use crate::profile::{Call, Cost, Place};
 use crate::{Profile, Target};
 
 /// A call is worth its crossing if it lasts this many of them, or its caller does this many.
-const LONG_CALL: u64 = 5;
+const LONG_CALL: u64 = 8;
 const LONG_CALLER: u64 = 200;
 
 fn is_affordable(aside: Cost, callers_accesses: u64) -> bool {
