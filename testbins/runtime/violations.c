@@ -29,7 +29,7 @@ static void install_handlers(void) {
 static const void *chosen_secret(void) {
     const char *place = getenv("PLACE");
     install_handlers();
-    toy_call(key, note_copy);
+    toy_lend(key, note_copy);
     REQUIRE(place);
     return !strcmp(place, "heap") ? key : !strcmp(place, "stack") ? stack_copy : toy_remember(key);
 }

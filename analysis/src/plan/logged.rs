@@ -32,6 +32,8 @@ struct Planner<'a> {
     target: &'a Target,
     points: &'a Points,
     inner: &'a mut BTreeMap<Point, InnerGate>,
+    /// The traced plan's gates that close the domain.
+    closing: HashSet<Point>,
     logged: Logged,
     following_the_abi: BTreeMap<usize, HashSet<Vaddr>>,
     /// By function: its accesses, and the return addresses of the calls that led to them.
@@ -44,7 +46,9 @@ pub fn plan(
     points: &Points,
     inner: &mut BTreeMap<Point, InnerGate>,
 ) -> Logged {
+    let closing = inner.iter().filter(|(_, gate)| !gate.opens());
     let mut planner = Planner {
+        closing: closing.map(|(&point, _)| point).collect(),
         target,
         points,
         inner,
@@ -142,9 +146,10 @@ impl Planner<'_> {
         let within: Vec<Place> = within.collect();
         let points = within.iter().filter_map(|&at| self.call_before(at));
         let points: Vec<Point> = points.map(|(at, _)| Point::Branch(at)).collect();
-        let closes = |point: &&Point| self.inner.get(point).is_some_and(|gate| !gate.opens());
-        if let Some(point) = points.iter().find(closes) {
-            return self.inner.remove(point).map(drop);
+        // The code below a gate that closed the domain needed it after all.
+        if let Some(point) = points.iter().find(|point| self.closing.contains(point)) {
+            self.inner.remove(point);
+            return Some(());
         }
         let caller = callers.get(within.len()).copied().flatten();
         if caller.is_some_and(|at| self.gate_call(at, Domain::LongTerm).is_some()) {

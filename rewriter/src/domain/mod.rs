@@ -94,8 +94,7 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
         loading::load_bundle(&mut editor, target, folder)?;
         outputs.push(finish(editor, image, &local.runs, links, None)?);
     }
-    outputs.push(runtime::with_tables(
-        target, plan, &stubs, gates, &outputs, settings,
-    )?);
+    let tables = runtime::tables(target, plan, &stubs, gates, &outputs, settings)?;
+    outputs.push(runtime::with_tables(target, &tables, plan_id)?);
     Ok(outputs)
 }

@@ -56,7 +56,7 @@ fn image(soname: &str, file: &Output, is_protocol: bool) -> Result<tables::Image
 }
 
 /// `files` are the members, and then the input unless it is one of them.
-fn tables(
+pub fn tables(
     target: &Target,
     plan: &Plan,
     stubs: &[Stubs],
@@ -105,22 +105,13 @@ fn tables(
 }
 
 /// The last pass is left out: the runtime's gates are WRPKRU instructions, and tables are not code.
-pub fn with_tables(
-    target: &Target,
-    plan: &Plan,
-    stubs: &[Stubs],
-    gates: Vec<Gate>,
-    files: &[Output],
-    settings: &Settings,
-) -> Result<Output> {
-    let bytes = tables(target, plan, stubs, gates, files, settings)?
-        .encode()
-        .with_context(|| {
-            format!(
-                "{}: the plan does not fit the runtime's tables; see the limits in docs/models.md",
-                shown(target.input.path())
-            )
-        })?;
+pub fn with_tables(target: &Target, tables: &Tables, plan_id: &str) -> Result<Output> {
+    let bytes = tables.encode().with_context(|| {
+        format!(
+            "{}: the plan does not fit the runtime's tables; see the limits in docs/models.md",
+            shown(target.input.path())
+        )
+    })?;
     let image = Image::parse(Path::new(SONAME), LIBRARY.to_vec())?;
     let mut editor = Editor::new(&image)?;
     let at = editor.add_section(
@@ -130,7 +121,7 @@ pub fn with_tables(
         PAGE_SIZE,
     )?;
     editor.patch(at, &bytes)?;
-    editor.add_version_note(&harden_runtime::note(settings.plan_id, 0, at.0))?;
+    editor.add_version_note(&harden_runtime::note(plan_id, 0, at.0))?;
     Ok(Output {
         name: Some(SONAME.to_owned()),
         bytes: editor.finish()?,
