@@ -1,6 +1,6 @@
 //! A program, the libraries that it loads, and which of them form the domain.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -10,7 +10,7 @@ use harden_elf::{Image, Library, Symbol, Vaddr, abi, printable};
 use sha2::{Digest, Sha256};
 
 use crate::Model;
-use crate::profile::Place;
+use crate::profile::{Place, Profile};
 
 const SOURCE_DIGITS: usize = 8;
 
@@ -189,6 +189,12 @@ impl Target {
         let allocator = &self.model.allocator;
         self.exported(&allocator.wrappers)
             .chain(self.exported(&allocator.secure))
+    }
+
+    /// The entries of the functions that ran in a trace.
+    pub fn functions_seen(&self, profile: &Profile) -> HashSet<Place> {
+        let blocks = profile.blocks.keys();
+        blocks.filter_map(|&at| self.function_of(at)).collect()
     }
 
     /// The entry of the function that holds an instruction.

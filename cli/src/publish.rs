@@ -32,6 +32,12 @@ pub fn is_same_file(a: &Path, b: &Path) -> bool {
     identity(a).is_some_and(|first| Some(first) == identity(b))
 }
 
+/// The folder that holds a file, also where the path is a bare name.
+pub fn folder_of(path: &Path) -> &Path {
+    let parent = path.parent().filter(|p| !p.as_os_str().is_empty());
+    parent.unwrap_or(Path::new("."))
+}
+
 pub fn write_file(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let mut file = File::create_new(path)?;
     file.write_all(bytes)?;
@@ -93,10 +99,9 @@ impl Destination {
             .ok_or_else(|| {
                 anyhow!("{at}: ld.so cannot be given this name; choose one in UTF-8, without `$`")
             })?;
-        let parent = output.parent().filter(|p| !p.as_os_str().is_empty());
         let destination = Self {
             output: output.to_owned(),
-            parent: parent.unwrap_or(Path::new(".")).to_owned(),
+            parent: folder_of(output).to_owned(),
             folder_name: format!("{name}.libs"),
             mode: mode & 0o777,
         };

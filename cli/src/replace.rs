@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use harden_analysis::shown;
 
 use crate::interrupt;
-use crate::publish::{is_same_file, staging_folder, write_file};
+use crate::publish::{folder_of, is_same_file, staging_folder, write_file};
 
 const SET_USER: u32 = 0o4000;
 const SET_GROUP: u32 = 0o2000;
@@ -37,8 +37,7 @@ impl<'a> Replacement<'a> {
             names_file && fs::metadata(output).map_or(true, |file| file.is_file()),
             "{at}: is not a regular file; name a file for -o"
         );
-        let parent = output.parent().filter(|p| !p.as_os_str().is_empty());
-        let folder = parent.unwrap_or(Path::new("."));
+        let folder = folder_of(output);
         Ok(Self {
             output,
             folder,

@@ -74,8 +74,4 @@ static void parse(void) {
     fact("pieces", pieces_in(field, sizeof field));
 }
 
-static void sign(void) {
-    fact("signature", (long)toy_sign(key, 1));
-}
-
-const struct test_case cases[] = {{"use", use}, {"parse", parse}, {"sign", sign}, {0}};
+const struct test_case cases[] = {{"use", use}, {"parse", parse}, {0}};

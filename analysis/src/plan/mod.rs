@@ -42,7 +42,6 @@ pub struct MemberPlan {
 }
 
 /// The gates of one file that serve only some callers, or some instructions.
-#[derive(Default)]
 pub struct LocalGates {
     pub calls: Vec<CallGate>,
     pub runs: Vec<Run>,

@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, ensure};
 use harden_elf::Vaddr;
 use serde::{Deserialize, Serialize};
 
-pub use needs::{Call, Cost, LongTermSite, Needs, Rule, Step, Usage};
+pub use needs::{Call, Cost, LONG_CALL, LongTermSite, Needs, Rule, Step, Usage};
 
 const KIND: &str = "harden-profile";
 const SCHEMA: u32 = 1;

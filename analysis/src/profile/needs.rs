@@ -25,6 +25,9 @@ pub struct Cost {
     pub accesses: u64,
 }
 
+/// A call that needs no secret and makes this many accesses is worth closing the domain for.
+pub const LONG_CALL: u64 = 1200;
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -87,8 +90,10 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn needy_calls(&self) -> u64 {
-        self.covered.calls.saturating_add(self.leading.calls)
+    pub fn needy(&self) -> Cost {
+        let mut needy = self.covered;
+        needy += self.leading;
+        needy
     }
 }
 

@@ -6,10 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use crate::Target;
-use crate::profile::{Call, Context, Cost, Needs, Objects, Place, Rule, Step};
-
-/// A call that needs no secret and makes this many accesses may get a gate that closes the domain.
-const LONG_CALL: u64 = 1200;
+use crate::profile::{Call, Context, Cost, LONG_CALL, Needs, Objects, Place, Rule, Step};
 
 /// A function on one path, in one process. Its parent comes before it.
 pub struct Node {

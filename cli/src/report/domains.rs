@@ -206,8 +206,7 @@ impl Domains {
                 .collect(),
             map: Vec::new(),
         };
-        let blocks = profile.blocks.keys();
-        let seen: HashSet<Place> = blocks.filter_map(|&at| target.function_of(at)).collect();
+        let seen = target.functions_seen(profile);
         for index in 0..=target.members.len() {
             report.add_file(analysis, index, &files.0[index].0, &seen);
         }

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::Report;
 use crate::interrupt;
-use crate::publish::{is_same_file, write_file};
+use crate::publish::{folder_of, is_same_file, write_file};
 
 pub struct ReportFile {
     path: PathBuf,
@@ -34,8 +34,7 @@ impl ReportFile {
                 && !in_use.any(|other| other == path || is_same_file(other, path)),
             "{at}: is in use for something else; choose another name for --report"
         );
-        let parent = path.parent().filter(|p| !p.as_os_str().is_empty());
-        let staging = interrupt::temporary_folder(parent.unwrap_or(Path::new(".")));
+        let staging = interrupt::temporary_folder(folder_of(path));
         Ok(Self {
             path: path.to_owned(),
             is_html,

@@ -6,16 +6,15 @@ use harden_cfg::{BranchKind, StackArguments};
 
 use super::{CROSSING, GateReason, InnerGate, Point, Points, reach};
 use crate::plan::Edge;
-use crate::profile::{Call, Cost, Place};
+use crate::profile::{Call, Cost, LONG_CALL, Place};
 use crate::{Profile, Target};
 
-/// A call is worth its crossing if it lasts this many of them, or its caller does this many.
-const LONG_CALL: u64 = 8;
+/// A shorter call is worth its crossing too, if its caller lasts this many of them.
 const LONG_CALLER: u64 = 200;
 
 fn is_affordable(aside: Cost, callers_accesses: u64) -> bool {
     let crossings = |accesses: u64| accesses / aside.calls.max(1) / CROSSING;
-    crossings(aside.accesses) >= LONG_CALL
+    aside.accesses / aside.calls.max(1) >= LONG_CALL
         || (crossings(aside.accesses) >= 1 && crossings(callers_accesses) >= LONG_CALLER)
 }
 
@@ -49,9 +48,7 @@ pub fn add(
     let walked: HashSet<Place> = walked.iter().filter_map(|edge| edge.place).collect();
     let mut needy_work: HashMap<Place, Cost> = HashMap::new();
     for (call, usage) in &profile.needs.calls {
-        let work = needy_work.entry(call.1).or_default();
-        *work += usage.covered;
-        *work += usage.leading;
+        *needy_work.entry(call.1).or_default() += usage.needy();
     }
     for (&call, usage) in &profile.needs.calls {
         let caller = call.0.and_then(|at| target.function_of(at));
@@ -59,7 +56,7 @@ pub fn add(
             .filter(|at| open.contains(at))
             .and_then(|at| needy_work.get(&at));
         if !usage.tied
-            && usage.needy_calls() == 0
+            && usage.needy().calls == 0
             && work.is_some_and(|work| is_affordable(usage.aside, work.accesses))
             && let Some(point) = can_close(target, points, call, &walked)
         {

@@ -102,8 +102,7 @@ fn heap_tree(target: &Target, profile: &Profile) -> (Vec<Edge>, BTreeSet<Place>)
 
 /// A parser that was merely tried on a key is needy too, but neither dense nor a maker of secrets.
 fn deserves_backup(usage: &Usage) -> bool {
-    let mut needy = usage.covered;
-    needy += usage.leading;
+    let needy = usage.needy();
     let others = [usage.spare, usage.plain, usage.protocol];
     let is_dense = usage.secret_accesses as f64 >= DENSE * needy.accesses as f64;
     others.iter().all(|cost| cost.calls == 0)

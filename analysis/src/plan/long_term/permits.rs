@@ -33,7 +33,7 @@ fn key_operations(profile: &Profile) -> HashSet<Place> {
     let mut verdicts: HashMap<Place, [Option<bool>; 2]> = HashMap::new();
     for (call, usage) in &profile.needs.calls {
         let verdict = &mut verdicts.entry(call.1).or_default()[usize::from(call.0.is_some())];
-        *verdict.get_or_insert(false) |= usage.needy_calls() > 0;
+        *verdict.get_or_insert(false) |= usage.needy().calls > 0;
     }
     verdicts.retain(|_, [outer, inner]| outer.or(*inner) == Some(true));
     verdicts.into_keys().collect()
@@ -66,8 +66,7 @@ fn handlers(target: &Target, profile: &Profile) -> BTreeSet<(Fact, Place)> {
 
 /// Sorted by fact, and then by place.
 pub fn plan(target: &Target, profile: &Profile) -> Vec<Permit> {
-    let blocks = profile.blocks.keys();
-    let seen: HashSet<Place> = blocks.filter_map(|&at| target.function_of(at)).collect();
+    let seen = target.functions_seen(profile);
     let wrappers: HashSet<Place> = target.wrappers().collect();
     let operations = &key_operations(profile) - &wrappers;
     let mut permits = Vec::new();
