@@ -42,6 +42,8 @@ pub struct Model {
     #[serde(default)]
     pub connection: Vec<Public>,
     #[serde(default)]
+    pub secret: Vec<Secret>,
+    #[serde(default)]
     pub lends: Vec<Lends>,
     #[serde(default)]
     pub warnings: Vec<Warning>,
@@ -79,6 +81,18 @@ pub struct Public {
     pub length: Option<Value>,
     pub when: Option<Condition>,
     pub except_from: Option<String>,
+}
+
+/// Memory of the caller's in which a function is given a secret, or leaves one.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Secret {
+    pub functions: Vec<String>,
+    pub bytes: Value,
+    pub length: Value,
+    /// The function writes it. `bytes` is then taken on entry, unless it is the result.
+    #[serde(default)]
+    pub written: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -126,6 +140,7 @@ pub enum Form {
     Low32,
     Load32,
     Load64,
+    TextLength,
 }
 
 impl TryFrom<String> for Value {
@@ -136,6 +151,7 @@ impl TryFrom<String> for Value {
             ("u32(", ")", Form::Low32),
             ("u32[", "]", Form::Load32),
             ("u64[", "]", Form::Load64),
+            ("strlen(", ")", Form::TextLength),
         ];
         let (inner, form) = forms
             .iter()
@@ -154,7 +170,7 @@ impl TryFrom<String> for Value {
         let number = number.ok_or_else(|| {
             format!(
                 "{text:?} is not a value; write a number, `result` or `arg0` to `arg{}`, alone or \
-                 inside u32(), u32[] or u64[]",
+                 inside u32(), u32[], u64[] or strlen()",
                 ARGUMENTS - 1
             )
         })?;

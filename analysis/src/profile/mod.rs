@@ -2,6 +2,7 @@
 
 mod merge;
 mod needs;
+pub mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::BitOrAssign;
@@ -11,6 +12,7 @@ use harden_elf::Vaddr;
 use serde::{Deserialize, Serialize};
 
 pub use needs::{Call, Cost, LONG_CALL, LongTermSite, Needs, Rule, Step, Usage};
+pub use workload::Workload;
 
 const KIND: &str = "harden-profile";
 const SCHEMA: u32 = 1;
