@@ -9,6 +9,7 @@ mod logged;
 mod long_term;
 mod runs;
 mod tree;
+pub mod variables;
 mod verdicts;
 mod warnings;
 

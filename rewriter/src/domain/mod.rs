@@ -6,6 +6,7 @@ mod loading;
 mod runs;
 mod runtime;
 mod stubs;
+pub mod variables;
 mod verdicts;
 
 use std::path::Path;
