@@ -57,6 +57,57 @@ fn build_dynamorio() -> PathBuf {
     folder
 }
 
+/// The entries of a folder, in order.
+fn entries(folder: &str) -> Vec<PathBuf> {
+    println!("cargo::rerun-if-changed={folder}");
+    let entries = fs::read_dir(folder).expect("the folder exists");
+    let mut paths: Vec<PathBuf> = entries
+        .map(|entry| entry.expect("the folder is readable").path())
+        .collect();
+    paths.sort();
+    paths
+}
+
+/// Writes a slice for `include!`.
+fn write_list(name: &str, items: &[String]) {
+    fs::write(out_dir().join(name), format!("&[{}]", items.join(", ")))
+        .expect("the build folder is writable");
+}
+
+/// Each folder in `drivers/` becomes the program `built-in:FOLDER`.
+fn build_drivers() {
+    let mut items = Vec::new();
+    for folder in entries("drivers") {
+        let name = folder.file_name().expect("it is an entry").display();
+        if folder.ends_with("common") {
+            continue;
+        }
+        let output = format!("{name}-driver");
+        let link_flags = fs::read_to_string(folder.join("link_flags.txt")).unwrap_or_default();
+        run(
+            compile(&folder, &output)
+                .args(["drivers/common/common.c", "-s"])
+                .args(link_flags.lines()),
+            "a C compiler and OpenSSL 3's headers (libssl-dev)",
+        );
+        let path = out_dir().join(output);
+        items.push(format!("(\"built-in:{name}\", include_bytes!({path:?}))"));
+    }
+    write_list("drivers.rs", &items);
+}
+
+/// Each file in `models/` is built in. OpenSSL's comes first, since its domains name an output's.
+fn list_models() {
+    let mut paths = entries("models");
+    paths.retain(|path| path.extension().is_some_and(|end| end == "toml"));
+    paths.sort_by_key(|path| !path.ends_with("openssl.toml"));
+    let include = |path: &PathBuf| {
+        let path = path.canonicalize().expect("the model exists");
+        format!("include_str!({path:?})")
+    };
+    write_list("models.rs", &Vec::from_iter(paths.iter().map(include)));
+}
+
 fn main() {
     println!("cargo::rerun-if-env-changed=HARDEN_DYNAMORIO");
     let dynamorio = env::var_os("HARDEN_DYNAMORIO").map_or_else(build_dynamorio, PathBuf::from);
@@ -72,14 +123,6 @@ fn main() {
             .arg("-ldynamorio"),
         "a C compiler",
     );
-    // Bound lazily, so that a library built without some algorithm can still be traced.
-    run(
-        compile("drivers/openssl", "openssl-driver").args([
-            "-s",
-            "-Wl,-z,lazy",
-            "-lssl",
-            "-lcrypto",
-        ]),
-        "OpenSSL 3's headers (libssl-dev)",
-    );
+    build_drivers();
+    list_models();
 }

@@ -10,11 +10,8 @@ use serde::Deserialize;
 use crate::shown;
 
 const SCHEMA: u32 = 1;
-const BUILT_IN: &[&str] = &[include_str!("../models/openssl.toml")];
-const BUILT_IN_DRIVERS: &[(&str, &[u8])] = &[(
-    "built-in:openssl",
-    include_bytes!(concat!(env!("OUT_DIR"), "/openssl-driver")),
-)];
+const BUILT_IN: &[&str] = include!(concat!(env!("OUT_DIR"), "/models.rs"));
+const BUILT_IN_DRIVERS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/drivers.rs"));
 
 /// How many of a hooked function's arguments the tracer keeps.
 const ARGUMENTS: u64 = 12;

@@ -1,8 +1,4 @@
 // A workload that takes OpenSSL 3 through everything that handles a secret.
-//
-// It teaches the tracer two things: where secrets go, and which of the library's objects a program
-// may read for itself. So whenever a call hands out bytes, the driver must `look` at them, or the
-// plan could protect memory that real programs read.
 #pragma once
 
 #define OPENSSL_SUPPRESS_DEPRECATED
@@ -10,16 +6,8 @@
 #include <openssl/evp.h>
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
-#include <stdbool.h>
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
-
-// Stops the driver when a call fails, since a path that did not run leaves secrets unseen.
-#define MUST(call) ((call) > 0 ? (void)0 : failed(#call, __FILE__, __LINE__))
-#define MADE(call) ((__typeof__(call))made(call, #call, __FILE__, __LINE__))
-
-_Noreturn void failed(const char *call, const char *file, int line);
-void *made(const void *object, const char *call, const char *file, int line);
+#include "../common/common.h"
 
 struct key_type {
     const char *name;
@@ -49,8 +37,6 @@ extern unsigned char secret_bytes[256];
 extern char passphrase[41];
 int give_passphrase(char *buffer, int size, int writing, void *unused);
 
-void look(const void *bytes, size_t size);
-void look_at_text(const char *text);
 void look_at_string(const ASN1_STRING *string);
 void look_at_algorithm(const X509_ALGOR *algorithm);
 void look_at_memory_bio(BIO *bio);

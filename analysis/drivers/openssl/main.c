@@ -9,18 +9,6 @@
 unsigned char secret_bytes[256];
 char passphrase[41];
 
-void failed(const char *call, const char *file, int line) {
-    fprintf(stderr, "%s:%d: %s failed\n", file, line, call);
-    ERR_print_errors_fp(stderr);
-    exit(1);
-}
-
-void *made(const void *object, const char *call, const char *file, int line) {
-    if (!object)
-        failed(call, file, line);
-    return (void *)object;
-}
-
 static const char *path_in(const char *folder, const char *name, const char *extension) {
     static char path[128];
     snprintf(path, sizeof path, "%s/%s.%s", folder, name, extension);
@@ -59,15 +47,6 @@ X509 *load_certificate(const char *name) {
     BIO_free(file);
     look_at_certificate(certificate);
     return certificate;
-}
-
-void look(const void *bytes, size_t size) {
-    if (bytes && size)
-        (void)*(const volatile char *)bytes;
-}
-
-void look_at_text(const char *text) {
-    look(text, 1);
 }
 
 void look_and_free(void *bytes, size_t size) {
@@ -130,27 +109,19 @@ static void read_secret(const char *path, void *bytes, size_t size) {
     fclose(file);
 }
 
+void explain_failure(void) {
+    ERR_print_errors_fp(stderr);
+}
+
 int main(int argc, char **argv) {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } workloads[] = {{"tls", run_tls},
-                     {"key-files", run_key_files},
-                     {"key-operations", run_key_operations},
-                     {"symmetric", run_symmetric},
-                     {"containers", run_containers}};
-    if (argc == 2 && !strcmp(argv[1], "prepare")) {
-        prepare();
-        return 0;
+    static const struct step steps[] = {
+        {"prepare", prepare},         {"tls", run_tls},
+        {"key-files", run_key_files}, {"key-operations", run_key_operations},
+        {"symmetric", run_symmetric}, {"containers", run_containers},
+    };
+    if (argc == 2 && strcmp(argv[1], "prepare") != 0) {
+        read_secret(SYMMETRIC_KEY_PATH, secret_bytes, sizeof secret_bytes);
+        read_secret(secret_path("passphrase", "bin"), passphrase, sizeof passphrase - 1);
     }
-    for (size_t i = 0; argc == 2 && i < COUNT(workloads); i++) {
-        if (!strcmp(argv[1], workloads[i].name)) {
-            read_secret(SYMMETRIC_KEY_PATH, secret_bytes, sizeof secret_bytes);
-            read_secret(secret_path("passphrase", "bin"), passphrase, sizeof passphrase - 1);
-            workloads[i].run();
-            return 0;
-        }
-    }
-    fputs("usage: driver prepare|WORKLOAD\n", stderr);
-    return 2;
+    return run_step(argc, argv, steps, COUNT(steps));
 }
