@@ -13,4 +13,4 @@ pub mod violations;
 pub use model::Model;
 pub use plan::Plan;
 pub use profile::Profile;
-pub use target::{Member, Target, digest, shown};
+pub use target::{Member, Selection, Target, digest, shown};

@@ -16,7 +16,7 @@ const BUILT_IN_DRIVERS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/d
 /// How many of a hooked function's arguments the tracer keeps.
 const ARGUMENTS: u64 = 12;
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Model {
     schema: u32,
@@ -49,7 +49,7 @@ pub struct Model {
     pub text: String,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Driver {
     program: String,
@@ -61,7 +61,7 @@ pub struct Driver {
     pub bytes: Vec<u8>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Allocator {
     pub wrappers: Vec<String>,
@@ -70,7 +70,7 @@ pub struct Allocator {
 }
 
 /// Output that is public although secrets flow into it. Without `bytes`, the function's result.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Public {
     pub functions: Vec<String>,
@@ -81,7 +81,7 @@ pub struct Public {
 }
 
 /// Memory of the caller's in which a function is given a secret, or leaves one.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Secret {
     pub functions: Vec<String>,
@@ -92,21 +92,21 @@ pub struct Secret {
     pub written: bool,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Condition {
     pub value: Value,
     pub is: u64,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lends {
     pub functions: Vec<String>,
     pub length: u16,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Warning {
     pub imports: Vec<String>,

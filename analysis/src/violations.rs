@@ -1,10 +1,9 @@
 //! The log that a program writes under `--on-violation log`: one JSON object on each line.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use harden_elf::printable;
 use serde::{Deserialize, Serialize};
 
-use crate::{Target, shown};
+use crate::{Target, digest, shown};
 
 const START: &str = "{\"kind\":\"harden-violation";
 const SCHEMA: u32 = 1;
@@ -117,15 +116,27 @@ impl Log {
     /// Addresses mean nothing in another build of a file.
     pub fn check_sources(&self, target: &Target) -> Result<()> {
         let expected = target.sources();
-        let Some(stale) = self.violations.iter().find(|v| v.sources != expected) else {
+        let input = digest(target.input.bytes());
+        // An output that was made with fewer models names only some of the files.
+        let fits = |sources: &str| {
+            let mut theirs = sources.split(' ');
+            (theirs.clone()).all(|hash| expected.split(' ').any(|ours| ours == hash))
+                && theirs.any(|hash| input.starts_with(hash))
+        };
+        let Some(stale) = self.violations.iter().find(|v| !fits(&v.sources)) else {
             return Ok(());
         };
-        let members = target.members.iter().map(|member| &member.image);
-        let pairs = expected.split(' ').zip(stale.sources.split(' '));
-        let mut files = members.chain([&target.input]).zip(pairs);
-        let name = match files.find(|(_, (ours, theirs))| ours != theirs) {
-            Some((image, _)) => shown(image.path()),
-            None => printable(&target.model.name),
+        let is_named = |hash: &str| {
+            stale
+                .sources
+                .split(' ')
+                .any(|start| hash.starts_with(start))
+        };
+        let changed = target.members.iter().find(|m| !is_named(&m.sha256));
+        let name = match changed {
+            _ if !is_named(&input) => shown(target.input.path()),
+            Some(member) => shown(member.image.path()),
+            None => "a library that is no longer protected".to_owned(),
         };
         bail!("was recorded with another build of {name}; delete it, and stage the new build")
     }

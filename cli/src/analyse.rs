@@ -13,6 +13,7 @@ use harden_elf::{Image, printable};
 use tempfile::TempDir;
 
 use crate::interrupt;
+use crate::loading::Loading;
 use crate::progress::Progress;
 
 pub struct Analysis {
@@ -24,7 +25,7 @@ pub struct Analysis {
 
 /// What goes into a plan, besides the input.
 pub struct Ingredients<'a> {
-    pub models: &'a [PathBuf],
+    pub loading: &'a Loading,
     /// Traced profiles and logs of violations.
     pub profiles: &'a [PathBuf],
     pub logs_violations: bool,
@@ -59,9 +60,9 @@ impl Recording {
     }
 }
 
-/// The merged profiles, if there are any, and the merged logs.
-fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Option<Profile>, Log)> {
-    let (mut merged, mut logs): (Option<Profile>, _) = (None, Log::default());
+/// The merged profiles of each model that has any, and the merged logs.
+fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Profile>>, Log)> {
+    let (mut merged, mut logs) = (vec![None::<Profile>; target.models.len()], Log::default());
     for path in paths {
         let at = shown(path);
         ensure!(
@@ -74,10 +75,9 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Option<Profile
                 logs.add(log);
             }
             Some(Recording::Profile(profile)) => {
-                trace::check_images(target, &profile).context(at)?;
-                match &mut merged {
+                match &mut merged[trace::model_for(target, &profile).context(at)?] {
                     Some(all) => all.merge(*profile),
-                    None => merged = Some(*profile),
+                    none => *none = Some(*profile),
                 }
             }
             None => bail!(
@@ -90,18 +90,13 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Option<Profile
 }
 
 pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
-    ensure!(
-        !input.needed().is_empty() || input.soname().is_some(),
-        "{}: nothing to protect: it is statically linked; use a build that loads its crypto \
-         library dynamically, since this version has no --secret and --run for a program's own \
-         secrets",
-        shown(input.path())
-    );
-    let models = ingredients.models.iter().map(|path| Model::open(path));
-    let models = models.chain(Model::built_in().into_iter().map(Ok));
-    let target = Target::load(input, models.collect::<Result<_>>()?)?;
+    let target = ingredients.loading.load(input)?;
+    ensure!(!target.members.is_empty(), nothing_to_protect(&target));
     let (given, log) = read_recordings(&target, ingredients.profiles)?;
-    let profile = given.map_or_else(|| find_profile(&target, progress), Ok)?;
+    let mut profile = Profile::new(Vec::new());
+    for (model, given) in given.into_iter().enumerate() {
+        profile.append(given.map_or_else(|| find_profile(&target.alone(model), progress), Ok)?);
+    }
     let plan = Plan::make(&target, &profile, &log, ingredients.logs_violations)?;
     Ok(Analysis {
         target,
@@ -109,6 +104,28 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
         plan,
         log,
     })
+}
+
+fn nothing_to_protect(target: &Target) -> String {
+    let input = &target.input;
+    let cause = match target.warnings.first() {
+        Some(warning) => format!("{}: {}", warning.file, warning.text),
+        None if input.needed().is_empty() && input.soname().is_none() => {
+            "it is statically linked".to_owned()
+        }
+        None => {
+            let known: Vec<String> = (Model::built_in().into_iter())
+                .flat_map(|model| model.libraries)
+                .collect();
+            format!("it does not load {}", known.join(" or "))
+        }
+    };
+    format!(
+        "{}: nothing to protect: {}. For its own secrets, give --secret and --run; for a module \
+         that it loads, --with; for another library, a --model",
+        shown(input.path()),
+        printable(&cause)
+    )
 }
 
 fn scratch_folder(parent: &Path) -> Result<TempDir> {
@@ -140,8 +157,8 @@ fn find_profile(target: &Target, progress: &Progress) -> Result<Profile> {
             let at = shown(&temporary);
             anyhow!("{at}: cannot trace there ({cause}); set TMPDIR to another folder")
         })?;
-    let name = printable(&target.model.name);
-    let total = target.model.driver.workloads.len();
+    let name = printable(&target.models[0].name);
+    let total = target.models[0].driver.workloads.len();
     let done = AtomicUsize::new(0);
     progress.step(&format!(
         "Tracing {name}, once for these library files: 0 of {total} workloads"

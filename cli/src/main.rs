@@ -5,6 +5,7 @@ mod audit;
 mod bundle;
 mod degadget;
 mod interrupt;
+mod loading;
 mod output;
 mod progress;
 mod protect;
@@ -44,9 +45,6 @@ Exit status: 0 done or clean, 1 findings, 2 the job could not be done.";
 struct Cli {
     #[command(flatten)]
     protect: Option<protect::Args>,
-    /// A model of another crypto library, tried before the built-in ones; repeatable
-    #[arg(long = "model", value_name = "FILE", global = true)]
-    models: Vec<std::path::PathBuf>,
     /// The form of the result
     #[arg(long, global = true, value_enum, default_value_t)]
     format: output::Format,
@@ -79,11 +77,11 @@ fn main() -> ExitCode {
         _ if matches!(cli.format, output::Format::Sarif | output::Format::Html) => Err(
             anyhow::anyhow!("only `harden audit` has that format; give --format text or json"),
         ),
-        (Some(Command::Show(args)), None) => show::run(args, &cli.models, cli.format, &progress),
+        (Some(Command::Show(args)), None) => show::run(args, cli.format, &progress),
         (Some(Command::Degadget(args)), None) => degadget::run(args, cli.format, &progress),
         (Some(Command::Verify(args)), None) => verify::run(args, cli.format),
         (Some(Command::Scan(args)), None) => scan::run(args, cli.format),
-        (None, Some(args)) => protect::run(args, &cli.models, cli.format, &progress),
+        (None, Some(args)) => protect::run(args, cli.format, &progress),
         _ => Err(anyhow::anyhow!(
             "give either INPUT -o OUTPUT or a command; see `harden --help`"
         )),

@@ -9,6 +9,7 @@ use harden_elf::Image;
 use harden_rewriter::domain;
 
 use crate::analyse::{Analysis, Ingredients, analyse};
+use crate::loading::Loading;
 use crate::output::{self, Format};
 use crate::progress::Progress;
 use crate::publish::Destination;
@@ -17,7 +18,11 @@ use crate::report::{Report, ReportFile};
 /// As `runtime/tables.h` expects.
 const PLAN_ID_SIZE: usize = 32;
 
+// clap lists no members for a group with flattened fields, and would never find this one given.
 #[derive(clap::Args)]
+#[group(args = [
+    "input", "output", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
+])]
 pub struct Args {
     /// The program or library to protect; it is never changed
     input: PathBuf,
@@ -36,6 +41,8 @@ pub struct Args {
     /// Also write what was protected as JSON or HTML, by the file's extension
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -71,12 +78,7 @@ fn log_paths(args: &Args) -> Result<Option<(PathBuf, PathBuf)>> {
     }))
 }
 
-pub fn run(
-    args: &Args,
-    models: &[PathBuf],
-    format: Format,
-    progress: &Progress,
-) -> Result<ExitCode> {
+pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
     let input = Image::open(&args.input)?;
     let destination = Destination::check(&args.output, &input)?;
     let log = log_paths(args)?;
@@ -87,7 +89,7 @@ pub fn run(
         .map(|path| ReportFile::check(path, in_use))
         .transpose()?;
     let ingredients = Ingredients {
-        models,
+        loading: &args.loading,
         profiles: &args.profiles,
         logs_violations: log.is_some(),
     };
@@ -132,10 +134,11 @@ fn plan_id(
     }: &Analysis,
     logs_violations: bool,
 ) -> Result<String> {
+    let models: String = target.models.iter().map(|m| m.text.as_str()).collect();
     let parts = [
         &profile.to_json(),
         &serde_json::to_vec(&(&log.violations, logs_violations))?,
-        target.model.text.as_bytes(),
+        models.as_bytes(),
         harden_runtime::LIBRARY,
         env!("CARGO_PKG_VERSION").as_bytes(),
     ];

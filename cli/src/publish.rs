@@ -132,7 +132,7 @@ impl Destination {
     /// Refuses to overwrite any file that the target was read from.
     pub fn spares(&self, target: &Target) -> Result<()> {
         let members = target.members.iter().map(|member| &member.image);
-        (target.search_order().chain(members)).try_for_each(|image| self.spare(image))
+        (target.images().chain(members)).try_for_each(|image| self.spare(image))
     }
 
     /// The folder is replaced whole, so it may hold nothing but an earlier output's files.

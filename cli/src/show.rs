@@ -10,6 +10,7 @@ use harden_rewriter::domain::libraries_folder;
 use serde_json::json;
 
 use crate::analyse::{Ingredients, Recording, analyse};
+use crate::loading::Loading;
 use crate::output::{self, Format};
 use crate::progress::Progress;
 use crate::report::{Report, ReportFile};
@@ -25,14 +26,11 @@ pub struct Args {
     /// Also write the result as JSON or HTML, by the file's extension
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    #[command(flatten)]
+    loading: Loading,
 }
 
-pub fn run(
-    args: &Args,
-    models: &[PathBuf],
-    format: Format,
-    progress: &Progress,
-) -> Result<ExitCode> {
+pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
     let at = shown(&args.input);
     // Where the input cannot be read at all, opening it as an image says so best.
     let is_readable = args.input.is_file() && std::fs::File::open(&args.input).is_ok();
@@ -65,7 +63,7 @@ pub fn run(
         Report::open(&harden_elf::origin(&image).join(folder))?
     } else {
         let ingredients = Ingredients {
-            models,
+            loading: &args.loading,
             profiles: &args.profiles,
             logs_violations: false,
         };

@@ -9,8 +9,7 @@ const DYNAMIC_LINKER: &str = "ld-linux-x86-64.so.2";
 
 /// A line for each library that is neither bundled nor free of unsafe sequences.
 pub fn warnings(target: &Target) -> impl Iterator<Item = String> {
-    let images = target.libraries.iter().map(|library| &library.image);
-    images
+    (target.images().skip(1))
         .filter(|image| target.member_index(image).is_none())
         // The runtime deals with these two, and names whatever it has to leave in them.
         .filter(|image| !matches!(image.soname(), Some(C_LIBRARY | DYNAMIC_LINKER)))

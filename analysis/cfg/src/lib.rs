@@ -38,7 +38,7 @@ pub enum Error {
 }
 
 /// The code of one image.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Cfg {
     functions: Vec<Function>,
     branches: Vec<Branch>,

@@ -22,14 +22,14 @@ pub(crate) struct Entry {
     offset: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Table {
     address: u64,
     bytes: Vec<u8>,
 }
 
 /// The linker's table, followed by any that a rewriter added and listed in the index.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub struct Unwind {
     tables: Vec<Table>,
     pub(crate) entries: Vec<Entry>,

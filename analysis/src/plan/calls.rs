@@ -82,7 +82,7 @@ pub fn plan(
         {
             gate.many_arguments =
                 gates::has_many_arguments(&owner.image, &owner.cfg, function.address())?;
-            gate.wide_result = !target.model.results_fit_rax;
+            gate.wide_result = !target.model_of(function.member()).results_fit_rax;
         }
     }
     Ok(shared.into_values().collect())

@@ -92,7 +92,7 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
         .chain(relocations.iter().map(stored))
         .chain(loads.iter().map(|load| load.target))
         .collect();
-    let lent: HashMap<Place, u16> = (target.model.lends.iter())
+    let lent: HashMap<Place, u16> = (target.model_of(index).lends.iter())
         .flat_map(|rule| target.exported(&rule.functions).map(|at| (at, rule.length)))
         .collect();
     let lent_bytes = |entry| lent.get(&Place::new(index, entry)).copied().unwrap_or(0);
@@ -127,7 +127,7 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
             seen: runs(entry).is_some(),
             hot: runs(entry).is_some() && address_taken.contains(&entry),
             many_arguments: has_many_arguments(image, cfg, entry)?,
-            wide_result: !target.model.results_fit_rax,
+            wide_result: !target.model_of(index).results_fit_rax,
             lent_bytes: lent_bytes(entry),
         });
     }

@@ -52,7 +52,7 @@ pub fn plan(target: &Target, profile: &Profile) -> Globals {
     };
     let touched: BTreeSet<Place> = profile.touched_globals.iter().map(page_of).collect();
     let secret: BTreeSet<Place> = (profile.secret_globals.iter())
-        .filter(|(_, held)| held.longest_run >= target.model.shortest_secret)
+        .filter(|(word, held)| held.longest_run >= target.model_of(word.member()).shortest_secret)
         .map(|(word, _)| page_of(word))
         .collect();
     let mut globals = Globals::default();

@@ -127,9 +127,9 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
     let wrappers: HashSet<Place> = target.wrappers().collect();
     let in_wrapper =
         |site: Place| (target.function_of(site.call())).is_some_and(|f| wrappers.contains(&f));
-    let is_secret =
-        |objects: &Objects| objects.contents.longest_run >= target.model.shortest_secret;
-    let secure = calls_to(target, &target.model.allocator.secure);
+    let secure: BTreeSet<Place> = (target.models.iter())
+        .flat_map(|model| calls_to(target, &model.allocator.secure))
+        .collect();
 
     let mut by_site: BTreeMap<(Place, bool), Vec<Traced>> = secure
         .iter()
@@ -151,6 +151,8 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
     };
     let mut all_rules = BTreeSet::new();
     for ((place, in_system), contexts) in by_site {
+        let shortest = target.model_of(place.member()).shortest_secret;
+        let is_secret = |objects: &Objects| objects.contents.longest_run >= shortest;
         let any = |test: &dyn Fn(&Objects) -> bool| contexts.iter().any(|c| test(c.1));
         let reason = match (any(&is_secret), secure.contains(&place)) {
             (true, _) => Reason::HeldSecrets,

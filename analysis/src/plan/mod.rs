@@ -72,12 +72,16 @@ impl Plan {
     ) -> Result<Self> {
         let heap = heap::plan(target, profile);
         let globals = globals::plan(target, profile);
-        ensure!(
-            !profile.accesses.is_empty() || !heap.sites.is_empty(),
-            "{}: nothing to protect: the {} driver moved no secret through it; check the model",
-            shown(target.members[0].image.path()),
-            harden_elf::printable(&target.model.name)
-        );
+        for (index, model) in target.models.iter().enumerate() {
+            let members = target.members_of(index);
+            let sites = heap.sites.iter().map(|site| &site.place);
+            ensure!(
+                (profile.accesses.keys().chain(sites)).any(|at| members.contains(&at.member())),
+                "{}: nothing to protect: the {} driver moved no secret through it; check the model",
+                shown(target.members[members.start].image.path()),
+                harden_elf::printable(&model.name)
+            );
+        }
         let enclose = |index| {
             Ok(MemberPlan {
                 gates: gates::plan(target, profile, index)?,

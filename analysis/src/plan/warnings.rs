@@ -21,14 +21,14 @@ pub fn file_name(image: &Image) -> String {
 }
 
 pub fn find(target: &Target, profile: &Profile, globals: &Globals) -> Vec<Warning> {
-    let mut warnings = Vec::new();
+    let mut warnings = target.warnings.clone();
     let outside = target
-        .search_order()
+        .images()
         .filter(|image| target.member_index(image).is_none());
     for image in outside {
         let symbols = image.dynamic_symbols();
         let is_imported = |name: &&String| symbols.iter().any(|s| !s.defined && s.name == **name);
-        for rule in &target.model.warnings {
+        for rule in target.models.iter().flat_map(|model| &model.warnings) {
             let imports: Vec<String> = rule.imports.iter().filter(is_imported).cloned().collect();
             if !imports.is_empty() {
                 warnings.push(Warning {

@@ -1,5 +1,6 @@
 //! What traces saw: places and tags, never a secret's bytes.
 
+mod append;
 mod merge;
 mod needs;
 pub mod workload;

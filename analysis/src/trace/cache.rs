@@ -39,7 +39,7 @@ impl Cache {
     }
 
     fn path(&self, target: &Target) -> PathBuf {
-        let model = &target.model;
+        let model = &target.models[0];
         let tools = [
             workspace::TRACER,
             &model.driver.bytes,

@@ -109,7 +109,7 @@ impl Writer {
 }
 
 fn public_hook(target: &Target, rule: &Public) -> Hook {
-    let mut sonames = target.model.libraries.iter();
+    let mut sonames = target.models[0].libraries.iter();
     Hook {
         action: rule.bytes.map_or(Action::PublicResult, |_| Action::Public),
         pointer: rule.bytes.unwrap_or_default(),
@@ -138,7 +138,7 @@ pub fn write(target: &Target, system: &Image, paths: &Paths) -> Vec<u8> {
     );
     out.entry(
         "shortest-secret",
-        &[target.model.shortest_secret.into()],
+        &[target.models[0].shortest_secret.into()],
         None,
     );
     for path in &paths.members {
@@ -158,12 +158,12 @@ pub fn write(target: &Target, system: &Image, paths: &Paths) -> Vec<u8> {
             out.hook(Place::new(target.members.len(), entry), hook);
         }
     }
-    for rule in &target.model.public {
+    for rule in &target.models[0].public {
         for entry in target.exported(&rule.functions) {
             out.hook(entry, public_hook(target, rule));
         }
     }
-    for rule in &target.model.connection {
+    for rule in &target.models[0].connection {
         let hook = Hook {
             action: Action::Connection,
             ..public_hook(target, rule)
@@ -177,7 +177,7 @@ pub fn write(target: &Target, system: &Image, paths: &Paths) -> Vec<u8> {
             out.entry("function", &[image, function.entry.0], None);
         }
     }
-    for entry in target.exported(&target.model.allocator.wipers) {
+    for entry in target.exported(&target.models[0].allocator.wipers) {
         let hook = Hook {
             action: Action::Wipe,
             pointer: argument(0),

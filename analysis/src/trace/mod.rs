@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 pub use cache::Cache;
 
@@ -31,24 +31,35 @@ fn traced_images(target: &Target) -> Vec<TracedImage> {
     target.members.iter().map(describe).collect()
 }
 
-/// Refuses a profile that was made for other files than the target's.
-pub fn check_images(target: &Target, profile: &Profile) -> Result<()> {
-    let ours = traced_images(target);
+/// Which of the target's models a profile serves. One that was made for other files is refused.
+pub fn model_for(target: &Target, profile: &Profile) -> Result<usize> {
+    let is_traced = |soname: &String| profile.images.iter().any(|image| image.soname == *soname);
+    let mut models = target.models.iter();
+    let Some(model) = models.position(|model| model.libraries.iter().any(is_traced)) else {
+        let names: Vec<&str> = profile.images.iter().map(|i| i.soname.as_str()).collect();
+        bail!(
+            "was recorded with {}, which is not among the protected libraries; leave it out",
+            harden_elf::printable(&names.join(" and "))
+        );
+    };
+    let members = target.members_of(model);
+    let ours = &traced_images(target)[members.clone()];
     let changed = (0..ours.len()).find(|&index| profile.images.get(index) != ours.get(index));
     ensure!(
         profile.images == ours,
         "was recorded with another build of {}; leave it out, and harden traces this one",
-        shown(target.members[changed.unwrap_or(0)].image.path())
+        shown(target.members[members][changed.unwrap_or(0)].image.path())
     );
-    Ok(())
+    Ok(model)
 }
 
+/// Takes a target with one model, as [`Target::alone`] makes it.
 /// Traces every workload in the empty folder `scratch`, and calls `finished` after each.
 pub fn trace(target: &Target, scratch: &Path, finished: &(dyn Fn() + Sync)) -> Result<Profile> {
     let workspace = Workspace::create(target, scratch)?;
     workspace.prepare()?;
 
-    let workloads = &target.model.driver.workloads;
+    let workloads = &target.models[0].driver.workloads;
     let waiting = Mutex::new(workloads.iter());
     let next = || waiting.lock().expect("the lock guards no panic").next();
     let work = || -> Result<()> {

@@ -55,7 +55,7 @@ impl<'a> Workspace<'a> {
         fs::create_dir(self.traces())?;
         self.write_program("libdynamorio.so", DYNAMORIO)?;
         self.write_program("tracer.so", TRACER)?;
-        let driver = self.write_program("driver", &self.target.model.driver.bytes)?;
+        let driver = self.write_program("driver", &self.target.models[0].driver.bytes)?;
 
         // Copies, so that what is traced is what was hashed.
         let mut members = Vec::new();
@@ -63,7 +63,7 @@ impl<'a> Workspace<'a> {
             let name = format!("lib/{}", member.soname);
             members.push(self.write_program(&name, member.image.bytes())?);
         }
-        for library in &self.target.libraries {
+        for library in (self.target.libraries.iter()).chain(&self.target.module_libraries) {
             let link = libraries.join(&library.name);
             if !library.name.contains('/') && library.name != C_LIBRARY && !link.exists() {
                 symlink(library.image.path().canonicalize()?, link)?;
@@ -90,7 +90,7 @@ impl<'a> Workspace<'a> {
 
     /// Runs the driver's untraced first step.
     pub fn prepare(&self) -> Result<()> {
-        self.run("driver", &self.target.model.driver.prepare, |_| true)
+        self.run("driver", &self.target.models[0].driver.prepare, |_| true)
     }
 
     pub fn trace(&self, workload: &str) -> Result<()> {
@@ -110,7 +110,7 @@ impl<'a> Workspace<'a> {
             .arg(step)
             .current_dir(&self.folder)
             .env_clear()
-            .envs(&self.target.model.driver.environment)
+            .envs(&self.target.models[0].driver.environment)
             .env("LD_LIBRARY_PATH", "lib")
             .env("DYNAMORIO_EXE_PATH", &driver)
             .env("DYNAMORIO_OPTIONS", OPTIONS)
@@ -140,7 +140,7 @@ impl<'a> Workspace<'a> {
             "{}: cannot be traced: step {step:?} of the {} driver failed ({}); check that the \
              library runs on this machine\n{}",
             shown(self.target.members[0].image.path()),
-            printable(&self.target.model.name),
+            printable(&self.target.models[0].name),
             output.status,
             said.join("\n")
         );

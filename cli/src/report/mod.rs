@@ -34,6 +34,8 @@ pub struct Report {
     harden_version: String,
     input: Source,
     domain: String,
+    #[serde(default)]
+    models: Vec<String>,
     /// `abort` or `log`.
     on_violation: String,
     #[serde(flatten)]
@@ -194,7 +196,8 @@ impl Report {
                 target.input.path(),
                 harden_analysis::digest(target.input.bytes()),
             ),
-            domain: target.model.name.clone(),
+            domain: target.domain().to_owned(),
+            models: target.models.iter().map(|m| m.name.clone()).collect(),
             on_violation: "abort".to_owned(),
             domains: Domains::new(analysis, &files),
             libraries: members

@@ -24,53 +24,90 @@ pub fn resolve(root: &Image) -> Result<Vec<Library>, Error> {
 
 /// As [`resolve`], with the given value for `LD_LIBRARY_PATH`.
 pub fn resolve_with(root: &Image, library_path: &str) -> Result<Vec<Library>, Error> {
-    let mut interpreter = open_interpreter(root)?;
-    let search = Search::new(root, interpreter.as_ref(), library_path);
-    // Each library with the position of the one that asked for it, or `None` for the root.
-    let mut loaded: Vec<(Library, Option<usize>)> = Vec::new();
-    let mut names: HashSet<String> = root.soname().map(str::to_owned).into_iter().collect();
-    let mut files: HashSet<_> = identity(root).into_iter().collect();
+    Ok(Process::start(root, library_path)?.libraries)
+}
 
-    let mut current: Option<usize> = None;
-    while current.is_none_or(|index| index < loaded.len()) {
-        let needed = current
-            .map_or(root, |index| &loaded[index].0.image)
-            .needed()
-            .to_vec();
-        for name in needed {
-            let ancestors = std::iter::successors(current, |&index| loaded[index].1);
-            let chain: Vec<_> = ancestors
-                .map(|index| &loaded[index].0.image)
-                .chain([root])
-                .collect();
-            if !names.insert(search.expand(&name, chain[0])) {
-                continue;
-            }
-            let found = match interpreter.take_if(|interpreter| interpreter.soname() == Some(&name))
-            {
-                Some(interpreter) => Some(interpreter),
-                None => search.find(&name, &chain)?,
-            };
-            let image = found
-                .ok_or_else(|| Error::new(chain[0].path(), Cause::MissingLibrary(name.clone())))?;
-            names.extend(image.soname().map(str::to_owned));
-            if identity(&image).is_none_or(|file| files.insert(file)) {
-                loaded.push((Library { name, image }, current));
-            }
-        }
-        current = Some(current.map_or(0, |index| index + 1));
+/// As [`resolve`], and then the libraries that opening some modules would add.
+pub fn resolve_modules(
+    root: &Image,
+    modules: &[Image],
+) -> Result<(Vec<Library>, Vec<Library>), Error> {
+    let mut process = Process::start(root, &library_path())?;
+    let at_start = std::mem::take(&mut process.libraries);
+    for module in modules {
+        process.load(&[module, root])?;
     }
-    let unlisted =
-        interpreter.filter(|image| identity(image).is_none_or(|file| files.insert(file)));
-    let unlisted = unlisted.map(|image| Library {
-        name: image.path().to_string_lossy().into_owned(),
-        image,
-    });
-    Ok(loaded
-        .into_iter()
-        .map(|(library, _)| library)
-        .chain(unlisted)
-        .collect())
+    Ok((at_start, process.libraries))
+}
+
+/// What ld.so has loaded so far.
+struct Process {
+    search: Search,
+    /// Until a file asks for it.
+    interpreter: Option<Image>,
+    names: HashSet<String>,
+    files: HashSet<(u64, u64)>,
+    libraries: Vec<Library>,
+}
+
+impl Process {
+    fn start(root: &Image, library_path: &str) -> Result<Self, Error> {
+        let interpreter = open_interpreter(root)?;
+        let mut process = Self {
+            search: Search::new(root, interpreter.as_ref(), library_path),
+            interpreter,
+            names: HashSet::new(),
+            files: HashSet::new(),
+            libraries: Vec::new(),
+        };
+        process.load(&[root])?;
+        if let Some(image) = process.interpreter.take()
+            && process.is_new(&image)
+        {
+            let name = image.path().to_string_lossy().into_owned();
+            process.libraries.push(Library { name, image });
+        }
+        Ok(process)
+    }
+
+    fn is_new(&mut self, image: &Image) -> bool {
+        self.names.extend(image.soname().map(str::to_owned));
+        identity(image).is_none_or(|file| self.files.insert(file))
+    }
+
+    /// Adds what the first of `roots` needs, breadth first. The others are those that opened it.
+    fn load(&mut self, roots: &[&Image]) -> Result<(), Error> {
+        self.is_new(roots[0]);
+        // Each library with the position of the one that asked for it, or `None` for the root.
+        let mut loaded: Vec<(Library, Option<usize>)> = Vec::new();
+        let mut current: Option<usize> = None;
+        while current.is_none_or(|index| index < loaded.len()) {
+            let requester = current.map_or(roots[0], |index| &loaded[index].0.image);
+            for name in requester.needed().to_vec() {
+                let ancestors = std::iter::successors(current, |&index| loaded[index].1);
+                let chain: Vec<_> = ancestors
+                    .map(|index| &loaded[index].0.image)
+                    .chain(roots.iter().copied())
+                    .collect();
+                if !self.names.insert(self.search.expand(&name, chain[0])) {
+                    continue;
+                }
+                let found = match self.interpreter.take_if(|it| it.soname() == Some(&name)) {
+                    Some(interpreter) => Some(interpreter),
+                    None => self.search.find(&name, &chain)?,
+                };
+                let missing = || Error::new(chain[0].path(), Cause::MissingLibrary(name.clone()));
+                let image = found.ok_or_else(missing)?;
+                if self.is_new(&image) {
+                    loaded.push((Library { name, image }, current));
+                }
+            }
+            current = Some(current.map_or(0, |index| index + 1));
+        }
+        self.libraries
+            .extend(loaded.into_iter().map(|(library, _)| library));
+        Ok(())
+    }
 }
 
 /// The file that `requester` would get by `dlopen(name)`, if nothing of that name is loaded yet.

@@ -90,7 +90,7 @@ pub fn tables(
     });
     Ok(Tables {
         shortcuts: shortcuts.collect(),
-        domain: target.model.name.clone(),
+        domain: target.domain().to_owned(),
         sources: target.sources(),
         images: images.collect::<Result<_>>()?,
         input: input.transpose()?.unwrap_or_default(),

@@ -1,15 +1,21 @@
 //! A program, the libraries that it loads, and which of them form the domain.
 
+mod load;
+
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, ensure};
 use harden_cfg::{Branch, Cfg};
 use harden_elf::{Image, Library, Symbol, Vaddr, abi, printable};
 use sha2::{Digest, Sha256};
 
+pub use load::Selection;
+
 use crate::Model;
+use crate::plan::Warning;
 use crate::profile::{Place, Profile};
 
 const SOURCE_DIGITS: usize = 8;
@@ -25,6 +31,7 @@ pub fn digest(bytes: &[u8]) -> String {
 }
 
 /// A library of the domain.
+#[derive(Clone)]
 pub struct Member {
     pub soname: String,
     pub image: Image,
@@ -38,9 +45,17 @@ pub struct Target {
     pub input: Image,
     /// In load order.
     pub libraries: Vec<Library>,
-    pub model: Model,
-    /// In the order of the model's `libraries`. A [`Place`] counts in this list.
+    /// What the program opens with `dlopen`.
+    pub modules: Vec<Image>,
+    /// What those need and the program does not, in load order.
+    pub module_libraries: Vec<Library>,
+    /// No two describe the same library. There may be none.
+    pub models: Vec<Model>,
+    /// Each model's `libraries` in turn. A [`Place`] counts in this list.
     pub members: Vec<Member>,
+    /// About what was left out.
+    pub warnings: Vec<Warning>,
+    excluded: Vec<glob::Pattern>,
     input_cfg: OnceLock<Option<Cfg>>,
 }
 
@@ -91,53 +106,43 @@ fn refuse_hardened(image: &Image) -> Result<()> {
 }
 
 impl Target {
-    /// Takes the first of `models` that describes a library of the input's.
-    pub fn load(input: Image, models: Vec<Model>) -> Result<Self> {
-        refuse_hardened(&input)?;
-        let libraries = harden_elf::resolve(&input)?;
-        let loaded = |soname: &str| {
-            let images = libraries.iter().map(|library| &library.image);
-            [&input]
-                .into_iter()
-                .chain(images)
-                .find(|image| image.soname() == Some(soname))
-        };
-        let known: Vec<String> = models.iter().flat_map(|m| m.libraries.clone()).collect();
-        let matches = |model: Model| {
-            let first = model.libraries.iter().find_map(|name| loaded(name))?;
-            Some((model, first))
-        };
-        let Some((model, first)) = models.into_iter().find_map(matches) else {
-            bail!(
-                "{}: nothing to protect: it does not load {}. For another library, give a \
-                 --model; this version has no --secret and --run for a program's own secrets",
-                shown(input.path()),
-                printable(&known.join(" or "))
-            );
-        };
-        // A library that only a module needs is bundled too, or that module would get a stock one.
-        let find = |soname: &str| -> Result<Image> {
-            let beside = first.path().with_file_name(soname);
-            match loaded(soname) {
-                Some(image) => Ok(image.clone()),
-                None if beside.exists() => Ok(Image::open(&beside)?),
-                None => harden_elf::find_library(&input, soname)?.ok_or_else(|| {
-                    anyhow!(
-                        "{}: {} belongs with it and was not found; install it in the same folder",
-                        shown(first.path()),
-                        printable(soname)
-                    )
-                }),
-            }
-        };
-        let members = model.libraries.iter().map(|n| Member::new(n, find(n)?));
-        Ok(Self {
-            members: members.collect::<Result<_>>()?,
-            model,
-            libraries,
-            input,
+    /// The members that one of `models` describes.
+    pub fn members_of(&self, model: usize) -> Range<usize> {
+        let sizes = self.models[..model].iter().map(|m| m.libraries.len());
+        let start = sizes.sum();
+        start..start + self.models[model].libraries.len()
+    }
+
+    pub fn model_of(&self, member: usize) -> &Model {
+        let soname = &self.members[member].soname;
+        let model = self.models.iter().find(|m| m.libraries.contains(soname));
+        model.expect("every member comes from a model")
+    }
+
+    /// The target as it would be with only one of `models`, which is how a driver sees it.
+    pub fn alone(&self, model: usize) -> Self {
+        Self {
+            input: self.input.clone(),
+            libraries: self.libraries.clone(),
+            modules: self.modules.clone(),
+            module_libraries: self.module_libraries.clone(),
+            models: vec![self.models[model].clone()],
+            members: self.members[self.members_of(model)].to_vec(),
+            warnings: Vec::new(),
+            excluded: self.excluded.clone(),
             input_cfg: OnceLock::new(),
-        })
+        }
+    }
+
+    /// What messages and reports call the protected memory.
+    pub fn domain(&self) -> &str {
+        self.models.first().map_or("program", |model| &model.name)
+    }
+
+    /// Every file that is loaded: [`Self::search_order`], the modules, and what those bring along.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        let brought = self.module_libraries.iter().map(|library| &library.image);
+        self.search_order().chain(&self.modules).chain(brought)
     }
 
     /// The input and its libraries, in the order in which ld.so looks for symbols.
@@ -173,7 +178,7 @@ impl Target {
 
     /// Whether a member is to be kept away from long-term secrets.
     pub fn is_protocol(&self, member: usize) -> bool {
-        self.model.protocol.contains(&self.members[member].soname)
+        (self.model_of(member).protocol).contains(&self.members[member].soname)
     }
 
     /// The entries of those functions among `names` that the domain exports.
@@ -186,9 +191,10 @@ impl Target {
 
     /// The entries of the functions that only pass an allocation on.
     pub fn wrappers(&self) -> impl Iterator<Item = Place> {
-        let allocator = &self.model.allocator;
-        self.exported(&allocator.wrappers)
-            .chain(self.exported(&allocator.secure))
+        self.models.iter().flat_map(|Model { allocator, .. }| {
+            self.exported(&allocator.wrappers)
+                .chain(self.exported(&allocator.secure))
+        })
     }
 
     /// The entries of the functions that ran in a trace.
