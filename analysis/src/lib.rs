@@ -3,6 +3,7 @@
 //! A [`Target`] is a program with its libraries. [`trace`] gives a [`Profile`] of what was seen in
 //! them, and [`Plan::make`] decides from the two what to protect.
 
+pub mod linked;
 pub mod model;
 pub mod plan;
 pub mod profile;
