@@ -31,10 +31,13 @@ static int compare_permits(const void *key, const void *element) {
     return wanted->start < one->start ? -1 : wanted->start >= one->end;
 }
 
+bool permit_holds(const struct table_permit *permits, size_t count, uint32_t place, uint32_t fact) {
+    struct table_permit wanted = {.start = place, .fact = fact};
+    return bsearch(&wanted, permits, count, sizeof wanted, compare_permits);
+}
+
 static bool is_known(uintptr_t instruction, uint32_t fact) {
-    struct table_permit wanted = {.start = place_of(instruction), .fact = fact};
-    return bsearch(&wanted, sealed.permits, sealed.tables->permit_count, sizeof wanted,
-                   compare_permits);
+    return permit_holds(sealed.permits, sealed.tables->permit_count, place_of(instruction), fact);
 }
 
 // The frames from the faulting instruction up to the call into the library.

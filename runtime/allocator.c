@@ -30,8 +30,16 @@ static inline void *labelled(void *object, struct home home) {
     return object;
 }
 
+// Own code may allocate a secret's memory with the domain closed.
+static void *allocate_aligned(struct home home, size_t alignment, size_t size) {
+    return thread.level ? labelled(heap_allocate_aligned(home.domain, alignment, size), home)
+                        : call_service(SERVICE_ALLOCATE, (void *)alignment, size, CONNECTION);
+}
+
 static inline void *allocate(struct home home, size_t size) {
-    return home.is_protected ? labelled(heap_allocate(home.domain, size), home) : malloc(size);
+    return !home.is_protected ? malloc(size)
+           : thread.level     ? labelled(heap_allocate(home.domain, size), home)
+                              : allocate_aligned(home, 0, size);
 }
 
 // For an object of either heap, from any level.
@@ -59,7 +67,7 @@ EXPORT int harden_posix_memalign(void **result, size_t alignment, size_t size) {
     struct home home = FIND_HOME();
     if (!is_alignment(alignment) || !home.is_protected)
         return posix_memalign(result, alignment, size);
-    void *object = labelled(heap_allocate_aligned(home.domain, alignment, size), home);
+    void *object = allocate_aligned(home, alignment, size);
     if (object)
         *result = object;
     return object ? 0 : ENOMEM;
@@ -73,7 +81,7 @@ EXPORT void *harden_memalign(size_t alignment, size_t size) {
     size_t valid = sizeof(void *);
     while (valid < alignment)
         valid *= 2;
-    return labelled(heap_allocate_aligned(home.domain, valid, size), home);
+    return allocate_aligned(home, valid, size);
 }
 
 static size_t ordinary_size(void *object) {
@@ -96,8 +104,7 @@ EXPORT void harden_free(void *object) {
 }
 
 // An object never moves to less protection. An ordinary one is moved here, so that it can be wiped.
-EXPORT void *harden_realloc(void *object, size_t size) {
-    struct home home = FIND_HOME();
+static void *reallocate(struct home home, void *object, size_t size) {
     if (!object)
         return allocate(home, size);
     bool is_protected = heap_holds(object);
@@ -107,6 +114,8 @@ EXPORT void *harden_realloc(void *object, size_t size) {
     if (!size || old_size == SIZE_MAX ||
         (!home.is_protected && (size <= old_size || old_size > LARGEST_WIPED)))
         return ordinary.realloc(object, size);
+    if (home.is_protected && !thread.level)
+        return call_service(SERVICE_ADOPT, object, size, CONNECTION);
     void *moved = allocate(home, size);
     if (moved) {
         memcpy(moved, object, size < old_size ? size : old_size);
@@ -115,7 +124,23 @@ EXPORT void *harden_realloc(void *object, size_t size) {
     return moved;
 }
 
+EXPORT void *harden_realloc(void *object, size_t size) {
+    return reallocate(FIND_HOME(), object, size);
+}
+
+EXPORT void *harden_reallocarray(void *object, size_t count, size_t size) {
+    size_t total;
+    struct home home = FIND_HOME();
+    return reallocate(home, object, __builtin_mul_overflow(count, size, &total) ? SIZE_MAX : total);
+}
+
 void *run_service(enum service service, void *object, size_t size) {
+    if (service == SERVICE_ALLOCATE)
+        return (uintptr_t)object > _Alignof(max_align_t)
+                   ? heap_allocate_aligned(CONNECTION, (uintptr_t)object, size)
+                   : heap_allocate(CONNECTION, size);
+    if (service == SERVICE_ADOPT)
+        return reallocate((struct home){.is_protected = true, .domain = CONNECTION}, object, size);
     if (service == SERVICE_END_THREAD)
         heap_empty_caches();
     else if (service == SERVICE_LOCK)
@@ -138,6 +163,8 @@ EXPORT void free(void *object) {
     if (heap_holds(object)) {
         serve(SERVICE_FREE, object, 0);
     } else if (next_functions[NEXT_free]) {
+        if (pools_piece_count && object)
+            pools_forget(object);
         NEXT(free)(object);
     } else if (object && !__atomic_test_and_set(&looking, __ATOMIC_RELAXED)) {
         NEXT(free)(object);

@@ -2,6 +2,7 @@
 // stack is walked through the plan's trees.
 #pragma once
 
+#include "own.h"
 #include "places.h"
 
 static inline const struct table_edge *find_root_edge(const struct tree *tree, uint32_t place) {
@@ -63,6 +64,8 @@ static inline struct home find_home(uintptr_t *frame) {
     struct home home = {.is_protected = verdict != VERDICT_ORDINARY, .domain = CONNECTION};
     if (verdict == VERDICT_NONE) {
         home.site = walk_tree(&sealed.trees[CONNECTION], frame);
+        if (!home.site && sealed.own_tree.edges)
+            home.site = own_site(frame);
         home.is_protected = home.site;
     }
     if (thread.level != LEVEL_LONG_TERM || !home.is_protected || verdict == VERDICT_CONNECTION)

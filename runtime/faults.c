@@ -2,6 +2,7 @@
 #include "faults.h"
 
 #include "heap.h"
+#include "own.h"
 #include "signals.h"
 
 #include <errno.h>
@@ -13,8 +14,8 @@ enum {
     TRAP_FLAG = 0x100,
 };
 
-// While a logged access runs again, as a single step with the key open. No other signal can come
-// in between, and other threads have their own PKRU.
+// While a logged or admitted access runs again, as a single step with the key open. No other signal
+// can come in between, and other threads have their own PKRU.
 static __thread struct step {
     bool active;
     uint32_t keys;
@@ -84,11 +85,14 @@ static void decide(struct signal_frame *frame, enum domain domain) {
     if (sealed.log_name)
         violation_find_calls(&fault);
     bool admitted = may_be_admitted && admission_grant(&fault);
+    enum admission own = REFUSED;
+    if (domain == CONNECTION && thread.level == LEVEL_OUTSIDE && sealed.own->permit_count)
+        own = own_admission_grant(fault.calls[0]);
     if (sealed.log_name)
-        violation_log(&fault, admitted);
-    if (admitted)
-        set_saved_keys(frame, sealed.open);
-    else if (sealed.log_name)
+        violation_log(&fault, admitted || own != REFUSED);
+    if (admitted || own == UNTIL_RETURN)
+        set_saved_keys(frame, keys_for(domain));
+    else if (sealed.log_name || own == FOR_ONE_STEP)
         start_step(frame, domain);
     else
         violation_stop(&fault);

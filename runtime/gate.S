@@ -35,7 +35,7 @@ function harden_gate
     jc .Lcall_raised
     find_function rbx, ebx
     call r11
-
+label outer_return
 .Lreturned:
     mov rsi, rbx
     shr rsi, LENT_BIT
@@ -43,8 +43,10 @@ function harden_gate
 .Llent:
     bt rbx, WIDE_RESULT_BIT
     jc .Lwide_result
+    bt rbx, PAIR_RESULT_BIT
+    mov ebx, 0
+    cmovc rbx, rdx
     call clear_registers
-    xor ebx, ebx
 .Lcleared:
     mov byte ptr fs:[r12 + THREAD_LEVEL], LEVEL_OUTSIDE
     mov r12, rax

@@ -1,8 +1,9 @@
 // Finds the plan and the domain's libraries among the loaded files, and connects them to the gate.
-#include "runtime.h"
+#include "own.h"
 
 #include <gnu/libc-version.h>
 #include <link.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -75,11 +76,38 @@ static int find_tables(struct dl_phdr_info *file, size_t size, void *unused) {
     return 1;
 }
 
+static const struct table_pages *secret_globals(void) {
+    return (const void *)(sealed.gates + sealed.tables->gate_count);
+}
+
+static char *start_of(const struct table_pages *pages) {
+    return (char *)sealed.biases[pages->image] + pages->address;
+}
+
+static void protect_globals(unsigned image, const char *name) {
+    const struct table_pages *all = secret_globals();
+    for (const struct table_pages *pages = all; pages < all + sealed.tables->pages_count; pages++) {
+        if (pages->image != image)
+            continue;
+        if (!pages_protect(CONNECTION, start_of(pages), pages->size))
+            stop_starting("cannot protect the globals of %s", name);
+        pages_lock(start_of(pages), pages->size);
+        remember_protected(start_of(pages), pages->size);
+    }
+}
+
 static void link_image(const struct dl_phdr_info *file, const struct note *note) {
+    struct links *links = (struct links *)(file->dlpi_addr + note->address);
+    if (note->address && links->gate)
+        return;
     sealed.biases[note->image] = file->dlpi_addr;
+    unsigned own = note->image - sealed.tables->image_count;
+    if (own < sealed.own->file_count)
+        sealed.own_sizes[own] = own_file(note->image)->size;
+    protect_globals(note->image, file->dlpi_name);
     if (!note->address)
         return;
-    struct links *links = (struct links *)(file->dlpi_addr + note->address);
+    links->own_gate = own_gate;
     links->level_offset = (char *)&thread.level - (char *)__builtin_thread_pointer();
     links->gate = harden_gate;
     memcpy(links->pkru, &sealed, sizeof links->pkru);
@@ -103,31 +131,50 @@ static void find_code(const struct dl_phdr_info *file, const void *holding, stru
         *code = (struct span){(const char *)file->dlpi_addr + part->p_vaddr, part->p_memsz};
 }
 
-static int find_images(struct dl_phdr_info *file, size_t size, void *unused) {
+static int link_own_file(struct dl_phdr_info *file, size_t size, void *unused) {
     (void)size, (void)unused;
+    struct note note;
+    if (read_note(file, &note) && note.image >= sealed.tables->image_count &&
+        note.image < MOST_IMAGES && !strcmp(note.plan_id, own_note.plan_id))
+        link_image(file, &note);
+    return 0;
+}
+
+// Until then, the stubs of a module lead straight on, so its constructors run without gates.
+void images_link_modules(void) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&mutex);
+    if (mprotect(&sealed, sizeof sealed, PROT_READ | PROT_WRITE) != 0)
+        stop_running("cannot connect a module to the runtime");
+    dl_iterate_phdr(link_own_file, NULL);
+    mprotect(&sealed, sizeof sealed, PROT_READ);
+    pthread_mutex_unlock(&mutex);
+}
+
+bool images_module(unsigned number, const char **stock_path, const char **name) {
+    for (unsigned i = 0; sealed.own && i < sealed.own->file_count; i++) {
+        const struct own_file *file = own_file(sealed.tables->image_count + i);
+        *stock_path = sealed.own_names + file->stock_path;
+        *name = sealed.own_names + file->name;
+        if (**stock_path && !number--)
+            return true;
+    }
+    return false;
+}
+
+static int find_images(struct dl_phdr_info *file, size_t size, void *unused) {
     const char *soname = soname_of(file);
     for (unsigned image = 1; image < sealed.tables->image_count; image++)
         if (!strcmp(soname, sealed.images[image].soname))
             link_library(file, image);
-    struct note note;
-    if (read_note(file, &note) && note.image == sealed.tables->image_count &&
-        !strcmp(note.plan_id, own_note.plan_id))
-        link_image(file, &note);
+    link_own_file(file, size, unused);
     find_code(file, harden_gate, &sealed.own_code);
     find_code(file, gnu_get_libc_version, &sealed.c_library);
     return 0;
 }
 
-static const struct table_pages *secret_globals(void) {
-    return (const void *)(sealed.gates + sealed.tables->gate_count);
-}
-
 static const struct table_shortcut *shortcuts(void) {
     return (const void *)(secret_globals() + sealed.tables->pages_count);
-}
-
-static char *start_of(const struct table_pages *pages) {
-    return (char *)sealed.biases[pages->image] + pages->address;
 }
 
 void images_lock_globals(void) {
@@ -166,21 +213,36 @@ static int take_shortcuts(struct dl_phdr_info *file, size_t size, void *unused) 
     return 0;
 }
 
+// Returns what follows the tree.
+static const void *read_tree(struct tree *tree, const void *start, struct table_tree sizes) {
+    tree->root_index = start;
+    tree->index_mask = sizes.index_size - 1;
+    tree->edges = (const void *)(tree->root_index + sizes.index_size);
+    return tree->edges + sizes.edge_count;
+}
+
+static void read_own_tables(const struct own_tables *own) {
+    enum { EDGES_OF_AN_EMPTY_TREE = 2 };
+    sealed.own = own;
+    const struct own_file *files = (const void *)(own + 1);
+    sealed.own_permits = read_tree(&sealed.own_tree, files + own->file_count, own->tree);
+    sealed.own_names = (const char *)(sealed.own_permits + own->permit_count);
+    if (own->tree.edge_count == EDGES_OF_AN_EMPTY_TREE)
+        sealed.own_tree.edges = NULL;
+}
+
 static void read_tables(const struct tables *tables) {
     sealed.images = (const struct table_image *)(tables + 1);
     const void *next = sealed.images + tables->image_count + 1;
-    for (enum domain domain = 0; domain < DOMAINS; domain++) {
-        struct tree *tree = &sealed.trees[domain];
-        tree->root_index = next;
-        tree->index_mask = tables->trees[domain].index_size - 1;
-        tree->edges = (const void *)(tree->root_index + tables->trees[domain].index_size);
-        next = tree->edges + tables->trees[domain].edge_count;
-    }
+    for (enum domain domain = 0; domain < DOMAINS; domain++)
+        next = read_tree(&sealed.trees[domain], next, tables->trees[domain]);
     sealed.gates = next;
     sealed.gate_count = tables->gate_count;
     sealed.permits = (const void *)(shortcuts() + tables->shortcut_count);
+    const char *log_name = (const char *)(sealed.permits + tables->permit_count);
     if (tables->log_name_size)
-        sealed.log_name = (const char *)(sealed.permits + tables->permit_count);
+        sealed.log_name = log_name;
+    read_own_tables((const void *)(log_name + padded(tables->log_name_size, sizeof(uint32_t))));
 }
 
 void images_start(void) {
@@ -195,10 +257,4 @@ void images_start(void) {
             stop_starting("%s is not loaded; run the hardened program, not one of its libraries",
                           sealed.images[image].soname);
     dl_iterate_phdr(take_shortcuts, NULL);
-
-    const struct table_pages *globals = secret_globals();
-    for (const struct table_pages *pages = globals; pages < globals + tables->pages_count; pages++)
-        if (!pages_protect(CONNECTION, start_of(pages), pages->size))
-            stop_starting("cannot protect the globals of %s", sealed.images[pages->image].soname);
-    images_lock_globals();
 }

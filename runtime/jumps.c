@@ -1,6 +1,7 @@
 // Ways out of a domain that do not return through the gate: longjmp and exceptions.
 #undef _FORTIFY_SOURCE // It would rename the functions that this file defines.
 
+#include "own.h"
 #include "places.h"
 #include "signals.h"
 
@@ -79,6 +80,8 @@ void jump_inside(const struct jump *request) {
 static _Noreturn void jump(void (*real)(struct __jmp_buf_tag *, int), struct __jmp_buf_tag *buffer,
                            int value) {
     uintptr_t target = saved_pointer(buffer, JMPBUF_RSP);
+    if (thread.own_diverted)
+        own_admission_abandon();
     if (is_on_protected_stack(target))
         call_service(SERVICE_JUMP, &(struct jump){real, buffer, value, thread.position}, 0,
                      LONG_TERM);
@@ -108,14 +111,18 @@ JUMP(_longjmp)
 JUMP(siglongjmp)
 JUMP(__longjmp_chk) // NOLINT(bugprone-reserved-identifier): `longjmp` under _FORTIFY_SOURCE.
 
-void *find_resume(void) {
-    void *resume = dlsym(RTLD_DEFAULT, "_Unwind_Resume");
-    void *library = resume ? NULL : dlopen("libgcc_s.so.1", RTLD_NOW);
+void *find_unwinder(const char *name) {
+    void *function = dlsym(RTLD_DEFAULT, name);
+    void *library = function ? NULL : dlopen("libgcc_s.so.1", RTLD_NOW);
     if (library)
-        resume = dlsym(library, "_Unwind_Resume");
-    if (!resume)
+        function = dlsym(library, name);
+    if (!function)
         stop_running("an exception cannot leave the domain without libgcc_s.so.1; install it");
-    return resume;
+    return function;
+}
+
+void *find_resume(void) {
+    return find_unwinder("_Unwind_Resume");
 }
 
 // The unwinder calls these when an exception or a cancelled thread reaches a gate. It is running on

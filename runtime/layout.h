@@ -27,8 +27,10 @@
 #define THREAD_CONNECTION_TOP 16
 #define THREAD_LONG_TERM_TOP 24
 #define THREAD_CROSSING 32
+#define THREAD_INTERRUPTION 56
 #define THREAD_DIVERTED_RETURN 64
 #define THREAD_SITE_FRAME 72
+#define THREAD_OWN_DIVERTED 80
 
 // Where a `table_gate`, read as one word, has its flags and its `lent_bytes`.
 #define MANY_ARGUMENTS_BIT 40
@@ -36,7 +38,21 @@
 #define RAISES_BIT 42
 #define LOWERS_BIT 43
 #define NO_ARGUMENTS_BIT 44
+#define PAIR_RESULT_BIT 45
 #define LENT_BIT 48
+
+// The word that a stub gives `own_gate`: a gate's number, the arguments to look at, and what to do.
+#define OWN_NUMBER_MASK 0x3ffff
+#define OWN_CHECKED_BIT 18
+#define OWN_CHECKED_MASK (0x3f << OWN_CHECKED_BIT)
+#define OWN_KIND_BIT 24
+#define OWN_OPENS 0
+#define OWN_CLOSES 1
+#define OWN_PLAIN 2
+#define OWN_POOL (1 << 26)
+#define OWN_KEEPS_VECTORS (1 << 27)
+#define OWN_FEW_ARGUMENTS (1 << 28)
+#define OWN_MANY_ARGUMENTS (1 << 29)
 
 #define FEW_ARGUMENT_BYTES 128
 #define MANY_ARGUMENT_BYTES 1024
@@ -50,4 +66,7 @@
 #define SIGNAL_FAULT 11
 #define UCONTEXT_RSP 160
 #define INTERRUPTION_SIZE 1216
+#define INTERRUPTION_POSITION 8
+#define INTERRUPTION_CALLER 32
 #define SUSPENSION_SIZE 48
+#define VFORK 58

@@ -21,8 +21,12 @@ char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint) {
 }
 
 bool pages_protect(enum domain domain, void *start, size_t size) {
+    return pages_protect_as(domain, start, size, PROT_READ | PROT_WRITE);
+}
+
+bool pages_protect_as(enum domain domain, void *start, size_t size, int protection) {
     int error = errno;
-    if (pkey_mprotect(start, size, PROT_READ | PROT_WRITE, sealed.keys[domain]) != 0 ||
+    if (pkey_mprotect(start, size, protection, sealed.keys[domain]) != 0 ||
         madvise(start, size, MADV_DONTDUMP) != 0)
         return false;
     // A huge page would make each thread's stack and each size class cost 2 MB.

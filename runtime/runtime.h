@@ -49,6 +49,11 @@ struct __attribute__((aligned(PAGE))) sealed {
     const struct table_image *images;
     struct tree trees[DOMAINS];
     const struct table_permit *permits;
+    const struct own_tables *own;
+    uint32_t own_sizes[MOST_IMAGES]; // Of each own file, once it is loaded.
+    struct tree own_tree;            // Without edges if nothing is protected by its chain.
+    const struct table_permit *own_permits;
+    const char *own_names;
     const char *log_name; // NULL if a violation ends the process.
     struct span own_code;
     struct span c_library;
@@ -89,6 +94,7 @@ struct thread {
     uintptr_t diverted_return;          // What `admitted_return` stands for on the stack.
     uintptr_t
         *site_frame; // With VERDICT_EITHER: the rbp and return address of the allocating call.
+    uintptr_t own_diverted; // What `own_admitted_return` stands for on the stack.
 };
 
 extern __thread struct thread thread __attribute__((tls_model("initial-exec")));
@@ -106,7 +112,7 @@ void harden_gate(void);
 void close_domains(void);
 // Abandons the domains, and calls `function` as if the newest outer gate's caller had.
 _Noreturn void leave_domains(void *first, long second, void *function);
-extern const char gate_copy_start[], gate_copy_end[], outer_gate_end[];
+extern const char gate_copy_start[], gate_copy_end[], outer_return[], outer_gate_end[];
 
 // inner_gate.S
 extern const char raised_return[], lowered_return[], admitted_return[];
@@ -118,6 +124,8 @@ _Noreturn void call_lowered(void *first, long second, void *function, char *stac
 
 // Runs with that domain open, through the gate that has the domain's number.
 enum service {
+    SERVICE_ALLOCATE, // In the connection heap; the object stands for an alignment.
+    SERVICE_ADOPT,    // Moves an ordinary object there.
     SERVICE_FREE,
     SERVICE_REALLOCATE,
     SERVICE_SIZE,
@@ -131,6 +139,7 @@ void *run_service(enum service service, void *object, size_t size);
 // pages.c
 char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint);
 bool pages_protect(enum domain domain, void *start, size_t size);
+bool pages_protect_as(enum domain domain, void *start, size_t size, int protection);
 void pages_lock(void *start, size_t size);
 void pages_release(void *start, size_t size);
 
@@ -138,6 +147,11 @@ void pages_release(void *start, size_t size);
 uintptr_t random_word(void);
 void images_start(void);
 void images_lock_globals(void);
+// Connects the own files that `dlopen` has just loaded.
+void images_link_modules(void);
+// The module of that number: its stock file's path and its name beside the runtime. False past the
+// last.
+bool images_module(unsigned number, const char **stock_path, const char **name);
 void allocator_start(void);
 void threads_start(void);
 void log_start(void);
@@ -153,7 +167,11 @@ struct position thread_resting_position(void);
 // jumps.c
 struct jump;
 _Noreturn void jump_inside(const struct jump *jump);
+void *find_unwinder(const char *name);
 void *find_resume(void);
+
+// admission.c
+bool permit_holds(const struct table_permit *permits, size_t count, uint32_t place, uint32_t fact);
 
 // stop.c
 enum { EXIT_CANNOT_PROTECT = 126 };

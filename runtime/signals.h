@@ -23,14 +23,15 @@ static inline ucontext_t *context_of(struct signal_frame *frame) {
     return (ucontext_t *)frame->context;
 }
 
-// Lies on the handler's stack while a signal interrupts a domain.
+// Lies on the handler's stack while a signal interrupts a domain. A gate that closes the domain for
+// a call makes one too, which ends after `lowest`.
 struct interruption {
-    siginfo_t info;
-    ucontext_t context; // Shows the gate's caller in place of the library's registers.
     struct interruption *earlier;
     struct position position;  // The thread's, as the handler starts.
     struct gate_frame *caller; // The thread's, before the signal.
     uintptr_t lowest;          // The handler's stack reaches from here up to this structure.
+    siginfo_t info;
+    ucontext_t context; // Shows the gate's caller in place of the library's registers.
 };
 
 // Meanwhile this lies on the protected stack that was interrupted.

@@ -1,5 +1,6 @@
 // Start-up. The domain's libraries depend on the runtime, so this runs before any of their code.
 #include "heap.h"
+#include "own.h"
 #include "signals.h"
 
 #include <cpuid.h>
@@ -32,6 +33,10 @@ AT(thread, position.tops[LONG_TERM], THREAD_LONG_TERM_TOP);
 AT(thread, position.crossing, THREAD_CROSSING);
 AT(thread, diverted_return, THREAD_DIVERTED_RETURN);
 AT(thread, site_frame, THREAD_SITE_FRAME);
+AT(thread, interruption, THREAD_INTERRUPTION);
+AT(thread, own_diverted, THREAD_OWN_DIVERTED);
+AT(interruption, position, INTERRUPTION_POSITION);
+AT(interruption, caller, INTERRUPTION_CALLER);
 AT(gate_frame, rbp, GATE_FRAME_SIZE);
 _Static_assert(GATE_FRAME_SIZE + sizeof(struct crossing) == INNER_FRAME_SIZE, "layout.h");
 
@@ -86,6 +91,8 @@ __attribute__((constructor)) static void start(void) {
     heap_start();
     threads_start();
     log_start();
+    pools_start();
+    environment_start();
     if (mprotect(&sealed, sizeof sealed, PROT_READ) != 0)
         stop_starting("cannot seal the runtime's settings");
     system_start();

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-enum { MOST_IMAGES = 16, PLAN_ID_SIZE = 32 };
+enum { MOST_IMAGES = 64, PLAN_ID_SIZE = 32 };
 
 // Each file of an output carries a version note in this form. Image 0 is the runtime, and its
 // address is that of `struct tables`. Another's is that of `struct links`, or 0 if it has no gates.
@@ -14,6 +14,7 @@ struct links {
     intptr_t level_offset; // Of the thread's `level` from the thread pointer.
     void (*gate)(void);
     uint32_t pkru[5]; // The first five fields of `struct sealed`.
+    void (*own_gate)(void);
 };
 
 struct table_image {
@@ -85,4 +86,27 @@ struct tables {
     uint32_t log_name_size;
     char domain[32];
     char sources[144]; // The start of each stock file's hash, for the log.
+};
+
+// A file whose own code handles secrets. These count on from `image_count`; the input is the first.
+struct own_file {
+    uint32_t first_place;
+    uint32_t size;
+    uint32_t name;       // Offsets into the names. This is its name beside the runtime,
+    uint32_t stock_path; // and this is empty unless the program opens it with `dlopen`.
+};
+
+// The facts of own permits; `own_admission.c` uses them.
+enum { OWN_PERMIT_UNSEEN = 1, OWN_PERMIT_LOADS, OWN_PERMIT_PASSES, OWN_PERMIT_BRIEF };
+
+// Comes after the log's name, aligned to four bytes. Then follow the files, a tree's index and
+// edges, the permits, and the names.
+struct own_tables {
+    uint32_t file_count;
+    struct table_tree tree;
+    uint32_t permit_count;
+    uint32_t variables; // The names of the secret environment variables, up to an empty one.
+    uint32_t reads_secret_input;
+    int32_t thread_pages_offset; // From the thread pointer.
+    uint32_t thread_pages_size;
 };

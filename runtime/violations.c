@@ -1,6 +1,7 @@
 // Reports a forbidden access: in one line before the process ends, or as a record in the log.
 #include "faults.h"
 #include "heap.h"
+#include "own.h"
 #include "places.h"
 
 #include <dlfcn.h>
@@ -51,6 +52,11 @@ static struct location locate(uintptr_t address) {
 }
 
 static struct location locate_site(uint32_t site) {
+    unsigned own = sealed.tables->image_count + sealed.own->file_count;
+    while (own-- > sealed.tables->image_count)
+        if (site >= own_file(own)->first_place)
+            return (struct location){.file = sealed.own_names + own_file(own)->name,
+                                     .offset = site - own_file(own)->first_place};
     unsigned image = 1;
     while (image + 1 < sealed.tables->image_count && site >= sealed.images[image + 1].first_place)
         image++;

@@ -27,6 +27,36 @@ pub const STREAMS: &[(&str, &str)] = &[
     ("fclose", "harden_fclose"),
 ];
 
+/// What own code calls in place of the C library, where that may make memory for a secret.
+pub const OWN_ALLOCATOR: &[(&str, &str)] = &[
+    ("malloc", "harden_malloc"),
+    ("calloc", "harden_calloc"),
+    ("realloc", "harden_realloc"),
+    ("reallocarray", "harden_reallocarray"),
+    ("posix_memalign", "harden_posix_memalign"),
+    ("memalign", "harden_memalign"),
+    ("aligned_alloc", "harden_memalign"),
+    ("mmap", "harden_mmap"),
+    ("mmap64", "harden_mmap"),
+    ("strdup", "harden_strdup"),
+    ("__strdup", "harden_strdup"),
+    ("strndup", "harden_strndup"),
+    ("getline", "harden_getline"),
+    ("getdelim", "harden_getdelim"),
+    ("__getdelim", "harden_getdelim"),
+    ("asprintf", "harden_asprintf"),
+    ("__asprintf_chk", "harden_asprintf_chk"),
+    ("vasprintf", "harden_vasprintf"),
+    ("__vasprintf_chk", "harden_vasprintf_chk"),
+    ("fopen", "harden_own_fopen"),
+    ("fopen64", "harden_own_fopen"),
+    ("fdopen", "harden_fdopen"),
+    ("popen", "harden_popen"),
+];
+
+/// Likewise in every file with gates of its own.
+pub const OWN_PROCESSES: &[(&str, &str)] = &[("vfork", "harden_vfork")];
+
 /// Offsets in a library's `struct links`.
 pub const LINK_LEVEL_OFFSET: u64 = 0;
 pub const LINK_GATE: u64 = 8;
@@ -34,6 +64,10 @@ pub const LINK_GATE: u64 = 8;
 pub const LINK_KEY_BITS: u64 = 16;
 pub const LINK_OTHER_BITS: u64 = 20;
 pub const LINK_STATES: u64 = 24;
+pub const LINK_OWN_GATE: u64 = 40;
+/// A `level_offset` that leads to a high byte of the thread pointer, which is no level. With it, the
+/// stubs of a file that is not yet connected to the runtime lead straight to their functions.
+pub const UNLINKED_LEVEL_OFFSET: u64 = 5;
 
 /// Values of a thread's `level`: how many domains are open.
 pub const LEVEL_OUTSIDE: u8 = 0;

@@ -70,7 +70,7 @@ pub fn prepare(
             raises: gate.change == Change::Raise,
             lowers: gate.change == Change::Lower,
             no_arguments: gate.change == Change::Lower,
-            lent_bytes: 0,
+            ..Gate::default()
         };
         prepared.push((request, entry));
     }

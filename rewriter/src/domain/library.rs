@@ -28,8 +28,8 @@ fn on_entry(image: &Image, gate: &plan::Gate, index: usize) -> (Request, Gate) {
         wide_result: gate.wide_result,
         raises: gate.change == Change::Raise,
         lowers: gate.change == Change::Lower,
-        no_arguments: false,
         lent_bytes: gate.lent_bytes,
+        ..Gate::default()
     };
     (request, entry)
 }

@@ -98,6 +98,7 @@ pub fn tables(
         trees: [&plan.heap.edges, &plan.long_term.edges].map(|all| all.iter().map(edge).collect()),
         pages: pages.collect(),
         permits: plan.long_term.permits.iter().map(permit).collect(),
+        own: tables::Own::default(),
         log: settings
             .log
             .map(|path| path.as_os_str().as_encoded_bytes().to_vec()),

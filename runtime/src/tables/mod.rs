@@ -1,11 +1,15 @@
 //! Writes the structures of `tables.h`. Images count from 1; image 0 is the runtime.
 
+mod own;
+
 use std::ops::Range;
+
+pub use own::{Own, OwnCall, OwnFile, OwnKind};
 
 /// The gates before this lead to the runtime's own services, one for each domain.
 pub const FIRST_GATE: u32 = 2;
 
-const MOST_IMAGES: usize = 16;
+const MOST_IMAGES: usize = 64;
 const SONAME_SIZE: usize = 56;
 const IMAGE_SIZE: usize = 12 + SONAME_SIZE;
 const DOMAIN_SIZE: usize = 32;
@@ -35,6 +39,8 @@ pub struct Gate {
     pub raises: bool,
     pub lowers: bool,
     pub no_arguments: bool,
+    /// rdx is part of the result, and the vector registers are not.
+    pub pair_result: bool,
     pub lent_bytes: u16,
 }
 
@@ -78,6 +84,11 @@ pub enum Fact {
     KeyOperation,
     /// It touched objects from the allocation at this image and return address.
     Handles(usize, u64),
+    /// Own code whose pointer was loaded from memory, or was given to its function.
+    Loads,
+    Passes,
+    /// An own function that calls no other.
+    Brief,
 }
 
 pub struct Tables {
@@ -95,6 +106,7 @@ pub struct Tables {
     pub permits: Vec<Permit>,
     /// Where violations are logged, absolute or from the runtime's folder.
     pub log: Option<Vec<u8>>,
+    pub own: Own,
 }
 
 fn name(text: &str, size: usize) -> Option<Vec<u8>> {
@@ -131,7 +143,7 @@ impl Places {
 impl Tables {
     /// `None` if a name, an address or a frame is too large for its field.
     pub fn encode(&self) -> Option<Vec<u8>> {
-        if self.images.len() + 2 > MOST_IMAGES {
+        if self.images.len() + 2 + self.own.files.len() > MOST_IMAGES {
             return None;
         }
         let mut body = vec![0; IMAGE_SIZE];
@@ -143,6 +155,10 @@ impl Tables {
             next_place += image.size;
         }
         body.extend(self.input.encode(0)?);
+        for file in &self.own.files {
+            places.0.push(next_place);
+            next_place += file.size;
+        }
 
         let mut out = word(self.images.len() + 1)?.to_vec();
         for edges in &self.trees {
@@ -177,7 +193,8 @@ impl Tables {
         out.extend(word(log.len())?);
         out.extend(name(&self.domain, DOMAIN_SIZE)?);
         out.extend(name(&self.sources, SOURCES_SIZE)?);
-        Some([out, body, log].concat())
+        let padding = vec![0; log.len().next_multiple_of(4) - log.len()];
+        Some([out, body, log, padding, self.own.encode(&places)?].concat())
     }
 }
 
@@ -200,6 +217,7 @@ impl Gate {
             self.raises,
             self.lowers,
             self.no_arguments,
+            self.pair_result,
         ]);
         let image = self.image.try_into().ok()?;
         let lent = self.lent_bytes.to_le_bytes();
@@ -211,7 +229,9 @@ impl Permit {
     fn encode(&self, places: &Places) -> Option<Vec<u8>> {
         let fact = match self.fact {
             Fact::Unseen => 1,
-            Fact::KeyOperation => 2,
+            Fact::KeyOperation | Fact::Loads => 2,
+            Fact::Passes => 3,
+            Fact::Brief => 4,
             Fact::Handles(image, site) => places.of(image, site)?,
         };
         let start = places.of(self.image, self.code.start)?;

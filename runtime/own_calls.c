@@ -1,0 +1,69 @@
+// What the gates of `own_gate.S` leave to C.
+#include "own.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <unwind.h>
+
+enum { ARGUMENT_REGISTERS = 6, KIND_MASK = 3 << OWN_KIND_BIT };
+
+static bool passes_protected(uint32_t word, const uintptr_t *arguments) {
+    for (unsigned i = 0; i < ARGUMENT_REGISTERS; i++)
+        if (word >> (OWN_CHECKED_BIT + i) & 1 && is_protected(arguments[i]))
+            return true;
+    return false;
+}
+
+// A system call on closed memory fails with no fault, so these gates look at the arguments first.
+unsigned own_gate_choose(uint32_t word, const uintptr_t *arguments) {
+    unsigned kind = (word & KIND_MASK) >> OWN_KIND_BIT;
+    if (word & OWN_POOL || !passes_protected(word, arguments))
+        return word;
+    int error = errno;
+    kind = kind == OWN_PLAIN && own_admission_allows_call() ? OWN_OPENS : OWN_PLAIN;
+    errno = error;
+    return (word & ~KIND_MASK) | kind << OWN_KIND_BIT;
+}
+
+// The unwinder cannot read the frames beyond a closing gate, so the gate catches every exception.
+_Unwind_Reason_Code closing_personality(int version, _Unwind_Action actions,
+                                        _Unwind_Exception_Class class,
+                                        struct _Unwind_Exception *exception,
+                                        struct _Unwind_Context *context) {
+    (void)version, (void)class, (void)context;
+    if (thread.level != LEVEL_OUTSIDE)
+        return _URC_CONTINUE_UNWIND;
+    if (actions & _UA_SEARCH_PHASE)
+        return _URC_HANDLER_FOUND;
+    reopen_and_throw(exception);
+}
+
+void throw_again(void *exception) {
+    void (*rethrow)(void *) = find_unwinder("_Unwind_Resume_or_Rethrow");
+    rethrow(exception);
+    // Nothing catches it.
+    void (*begin_catch)(void *) = dlsym(RTLD_DEFAULT, "__cxa_begin_catch");
+    void (*terminate)(void) = dlsym(RTLD_DEFAULT, "_ZSt9terminatev");
+    if (begin_catch && terminate) {
+        begin_catch(exception);
+        terminate();
+    }
+    abort();
+}
+
+static __thread struct thread before_vfork __attribute__((tls_model("initial-exec")));
+
+void vfork_prepare(void) {
+    if (!thread.position.tops[CONNECTION])
+        thread_first_gate();
+    before_vfork = thread;
+}
+
+int vfork_finish(int result) {
+    if (result > 0)
+        thread = before_vfork;
+    if (result < 0)
+        errno = -result;
+    return result < 0 ? -1 : result;
+}

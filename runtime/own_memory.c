@@ -1,0 +1,164 @@
+// The functions of the C library that make memory for own code, other than malloc and its kin.
+#include "contexts.h"
+#include "heap.h"
+#include "own.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { MOST_MAPPINGS = 32, FIRST_LINE_SIZE = 120 };
+
+// Only `is_protected` reads these, so a stale or a missing one opens nothing.
+static struct span mappings[MOST_MAPPINGS];
+static unsigned mapping_count;
+
+static bool is_gate_return(uintptr_t address) {
+    return address == (uintptr_t)own_return || address == (uintptr_t)outer_return ||
+           address == (uintptr_t)raised_return;
+}
+
+uint32_t own_site(uintptr_t *frame) {
+    const struct tree *tree = &sealed.own_tree;
+    uintptr_t *rbp = (uintptr_t *)frame[0];
+    uintptr_t *rsp = frame + 2;
+    uint32_t site = 0;
+    for (uint32_t node = NODE_ROOT; tree->edges;) {
+        while (is_gate_return(rsp[-1])) {
+            rsp = rbp + 2;
+            rbp = (uintptr_t *)*rbp;
+        }
+        uint32_t place = own_place_of(rsp[-1]);
+        place = place ? place : place_of(rsp[-1]);
+        const struct table_edge *edge = find_edge(tree, node, place);
+        if (!edge)
+            break;
+        site = site ? site : place;
+        node = edge->next;
+        if (node == NODE_LEAF)
+            return site;
+        rsp = (edge->base_is_rbp ? rbp : rsp) + edge->frame_words;
+        if (edge->saved_rbp_words)
+            rbp = (uintptr_t *)rsp[edge->saved_rbp_words];
+    }
+    return 0;
+}
+
+#define IS_SECRET() own_site(__builtin_frame_address(0))
+
+void remember_protected(const void *start, size_t size) {
+    unsigned index = __atomic_fetch_add(&mapping_count, 1, __ATOMIC_RELAXED);
+    mappings[index % MOST_MAPPINGS] = (struct span){start, size};
+}
+
+bool is_protected(uintptr_t address) {
+    if (is_on_protected_stack(address) || heap_holds((void *)address) ||
+        address - ((uintptr_t)__builtin_thread_pointer() + sealed.own->thread_pages_offset) <
+            sealed.own->thread_pages_size)
+        return true;
+    for (unsigned i = 0; i < mapping_count && i < MOST_MAPPINGS; i++)
+        if (is_within(mappings[i].start, mappings[i].size, address))
+            return true;
+    return false;
+}
+
+EXPORT void *harden_mmap(void *hint, size_t size, int protection, int flags, int file,
+                         off_t offset) {
+    bool is_secret = IS_SECRET();
+    void *start = mmap(hint, size, protection, flags, file, offset);
+    if (!is_secret || start == MAP_FAILED)
+        return start;
+    if (!pages_protect_as(CONNECTION, start, size, protection))
+        stop_running("cannot protect a mapping; raise vm.max_map_count");
+    pages_lock(start, size);
+    remember_protected(start, size);
+    return start;
+}
+
+// The C library would keep the secret in a buffer that any call on the stream may touch.
+static FILE *unbuffered_if(bool is_secret, FILE *file) {
+    if (is_secret && file)
+        setvbuf(file, NULL, _IONBF, 0);
+    return file;
+}
+
+EXPORT FILE *harden_own_fopen(const char *path, const char *mode) {
+    return unbuffered_if(IS_SECRET(), fopen(path, mode));
+}
+
+EXPORT FILE *harden_fdopen(int descriptor, const char *mode) {
+    return unbuffered_if(IS_SECRET(), fdopen(descriptor, mode));
+}
+
+EXPORT FILE *harden_popen(const char *command, const char *mode) {
+    return unbuffered_if(IS_SECRET(), popen(command, mode)); // NOLINT(cert-env33-c)
+}
+
+static char *copy_text(const char *text, size_t length) {
+    char *copy = call_service(SERVICE_ALLOCATE, NULL, length + 1, CONNECTION);
+    return copy ? memcpy(copy, text, length) : NULL;
+}
+
+EXPORT char *harden_strdup(const char *text) {
+    return IS_SECRET() ? copy_text(text, strlen(text)) : strdup(text);
+}
+
+EXPORT char *harden_strndup(const char *text, size_t most) {
+    return IS_SECRET() ? copy_text(text, strnlen(text, most)) : strndup(text, most);
+}
+
+// From there the C library grows the line by `realloc`, which keeps it protected.
+static ssize_t read_line(bool is_secret, char **line, size_t *size, int end, FILE *file) {
+    if (is_secret && line && size && !*line) {
+        *line = call_service(SERVICE_ALLOCATE, NULL, FIRST_LINE_SIZE, CONNECTION);
+        *size = FIRST_LINE_SIZE;
+    }
+    return getdelim(line, size, end, file);
+}
+
+EXPORT ssize_t harden_getdelim(char **line, size_t *size, int end, FILE *file) {
+    return read_line(IS_SECRET(), line, size, end, file);
+}
+
+EXPORT ssize_t harden_getline(char **line, size_t *size, FILE *file) {
+    return read_line(IS_SECRET(), line, size, '\n', file);
+}
+
+static int print_new(bool is_secret, char **text, const char *format, va_list arguments) {
+    if (!is_secret)
+        return vasprintf(text, format, arguments);
+    va_list again;
+    va_copy(again, arguments);
+    int length = vsnprintf(NULL, 0, format, again);
+    va_end(again);
+    *text = length < 0 ? NULL : call_service(SERVICE_ALLOCATE, NULL, length + 1UL, CONNECTION);
+    return *text ? vsnprintf(*text, length + 1UL, format, arguments) : -1;
+}
+
+EXPORT int harden_vasprintf(char **text, const char *format, va_list arguments) {
+    return print_new(IS_SECRET(), text, format, arguments);
+}
+
+EXPORT int harden_vasprintf_chk(char **text, int level, const char *format, va_list arguments) {
+    (void)level;
+    return print_new(IS_SECRET(), text, format, arguments);
+}
+
+#define PRINT_NEW(format)                                                                          \
+    va_list arguments;                                                                             \
+    va_start(arguments, format);                                                                   \
+    int length = print_new(IS_SECRET(), text, format, arguments);                                  \
+    va_end(arguments);                                                                             \
+    return length
+
+EXPORT int harden_asprintf(char **text, const char *format, ...) {
+    PRINT_NEW(format);
+}
+
+EXPORT int harden_asprintf_chk(char **text, int level, const char *format, ...) {
+    (void)level;
+    PRINT_NEW(format);
+}
