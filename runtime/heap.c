@@ -223,6 +223,10 @@ static inline void require_live(const struct free_object *object, const struct s
         stop_running("a protected object was freed twice, or was never allocated");
 }
 
+static char *lent_copy_of(void *bytes) {
+    return (char *)bytes + DOMAINS * sealed.heap_size;
+}
+
 void heap_free(void *object) {
     struct slot *slot = slot_of(object);
     require_live(object, slot);
@@ -238,6 +242,8 @@ void heap_free(void *object) {
     *freed = (struct free_object){.next = list->first, .mark = mark_of(object)};
     list->first = freed;
     memset(freed + 1, 0, size - sizeof *freed);
+    if (slot->lent)
+        memset(lent_copy_of(object), 0, size);
     if (++list->count * size > CACHED_BYTES)
         give_back(domain, class, list->count / 2);
 }
@@ -304,12 +310,17 @@ void heap_empty_caches(void) {
                 give_back(domain, class, SIZE_MAX);
 }
 
-// The copy lies at a fixed distance, so it lasts as long as the object and needs no freeing.
+// The copy lies at a fixed distance, so it lasts as long as the object, and is wiped with it.
 void *heap_lend(void *bytes, size_t size) {
     const enum domain domain = CONNECTION;
     if (!is_within(start_of(domain), sealed.heap_size, (uintptr_t)bytes))
-        return bytes;
-    struct slot *slot = slot_of(bytes);
+        return images_lend(bytes, size);
+    size_t offset = 0;
+    size_t object_size = size;
+    heap_describe(bytes, &offset, &object_size);
+    if (size > object_size - offset)
+        size = object_size - offset;
+    struct slot *slot = slot_of((char *)bytes - (offset < LARGEST_SMALL ? offset : 0));
     if (!slot->lent) {
         char *copies = start_of(DOMAINS) + (slot - RECORDS->slots) * SLOT;
         if (mprotect(copies, 2 * (size_t)SLOT, PROT_READ | PROT_WRITE) != 0)
@@ -319,7 +330,7 @@ void *heap_lend(void *bytes, size_t size) {
         slot->lent = 1;
         pthread_mutex_unlock(&mutex);
     }
-    return memcpy((char *)bytes + DOMAINS * sealed.heap_size, bytes, size);
+    return memcpy(lent_copy_of(bytes), bytes, size);
 }
 
 // A child inherits no memory locks.

@@ -1,5 +1,6 @@
 // Finds the plan and the domain's libraries among the loaded files, and connects them to the gate.
 #include "own.h"
+#include "places.h"
 
 #include <gnu/libc-version.h>
 #include <link.h>
@@ -182,6 +183,28 @@ void images_lock_globals(void) {
         pages_lock(start_of(&secret_globals()[i]), secret_globals()[i].size);
 }
 
+void *images_lend(void *bytes, size_t size) {
+    uintptr_t start = (uintptr_t)bytes;
+    for (unsigned i = 0; i < sealed.tables->pages_count; i++) {
+        const struct table_pages *pages = &secret_globals()[i];
+        if (is_within(start_of(pages) - size + 1, pages->size + size - 1, start) &&
+            pages->image == library_at(start)) {
+            size_t left = sealed.biases[pages->image] + sealed.images[pages->image].size - start;
+            return memcpy(sealed.lent_globals + place_of(start), bytes, size < left ? size : left);
+        }
+    }
+    return bytes;
+}
+
+static void map_lent_globals(void) {
+    const struct table_image *last = &sealed.images[sealed.tables->image_count - 1];
+    sealed.lent_globals = mmap(NULL, last->first_place + last->size, PROT_READ | PROT_WRITE,
+                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (sealed.lent_globals == MAP_FAILED)
+        stop_starting("cannot reserve address space for protected memory; raise `ulimit -v`");
+    madvise(sealed.lent_globals, last->first_place + last->size, MADV_NOHUGEPAGE);
+}
+
 static void set_relro(const struct dl_phdr_info *file, int protection) {
     const Elf64_Phdr *relro = find_segment(file, PT_GNU_RELRO, NULL);
     if (!relro)
@@ -257,4 +280,6 @@ void images_start(void) {
             stop_starting("%s is not loaded; run the hardened program, not one of its libraries",
                           sealed.images[image].soname);
     dl_iterate_phdr(take_shortcuts, NULL);
+    if (tables->pages_count)
+        map_lent_globals();
 }

@@ -65,10 +65,22 @@ bool is_protected(uintptr_t address) {
     return false;
 }
 
+// A library's scratch memory, such as a password hash's, may take gigabytes. So it keeps its huge
+// pages, and leaves to the heap what RLIMIT_MEMLOCK allows.
+static void *protect_scratch(void *start, size_t size, int protection) {
+    if (pkey_mprotect(start, size, protection, sealed.keys[CONNECTION]) != 0 ||
+        madvise(start, size, MADV_DONTDUMP) != 0)
+        stop_running("cannot protect a mapping; raise vm.max_map_count");
+    return start;
+}
+
 EXPORT void *harden_mmap(void *hint, size_t size, int protection, int flags, int file,
                          off_t offset) {
     bool is_secret = IS_SECRET();
+    bool is_scratch = walk_tree(&sealed.trees[CONNECTION], __builtin_frame_address(0));
     void *start = mmap(hint, size, protection, flags, file, offset);
+    if (is_scratch && flags & MAP_ANONYMOUS && start != MAP_FAILED)
+        return protect_scratch(start, size, protection);
     if (!is_secret || start == MAP_FAILED)
         return start;
     if (!pages_protect_as(CONNECTION, start, size, protection))

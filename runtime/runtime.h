@@ -60,6 +60,7 @@ struct __attribute__((aligned(PAGE))) sealed {
     uintptr_t cookie;
     unsigned pkru_offset; // In an XSAVE area.
     int keys[DOMAINS];
+    char *lent_globals; // Ordinary memory with a byte for each place.
 };
 
 extern struct sealed sealed;
@@ -152,6 +153,8 @@ void images_link_modules(void);
 // The module of that number: its stock file's path and its name beside the runtime. False past the
 // last.
 bool images_module(unsigned number, const char **stock_path, const char **name);
+// Like `heap_lend`, for bytes among a library's protected globals.
+void *images_lend(void *bytes, size_t size);
 void allocator_start(void);
 void threads_start(void);
 void log_start(void);

@@ -1,13 +1,16 @@
 //! What is known about a crypto library, read from a TOML file.
 
+mod check;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 
 use crate::shown;
+use check::Mistake;
 
 const SCHEMA: u32 = 1;
 const BUILT_IN: &[&str] = include!(concat!(env!("OUT_DIR"), "/models.rs"));
@@ -24,11 +27,17 @@ pub struct Model {
     pub name: String,
     /// SONAMEs. A program that loads one of them gets all.
     pub libraries: Vec<String>,
+    /// The same libraries under the SONAMEs of other releases.
+    #[serde(default)]
+    other_versions: Vec<Vec<String>>,
     /// Those of `libraries` that face a peer, and are kept away from long-term secrets.
     #[serde(default)]
     pub protocol: Vec<String>,
     #[serde(default)]
     pub results_fit_rax: bool,
+    /// Exports that must run on their caller's stack.
+    #[serde(default)]
+    pub ungated: Vec<String>,
     pub shortest_secret: u8,
     pub driver: Driver,
     #[serde(default)]
@@ -67,6 +76,18 @@ pub struct Allocator {
     pub wrappers: Vec<String>,
     pub secure: Vec<String>,
     pub wipers: Vec<String>,
+    /// Wrappers that serve from the library's own pool, each with the one that uses `malloc`.
+    pub pooled: BTreeMap<String, String>,
+    pub scratch_mappings: Option<ScratchMappings>,
+}
+
+/// The libraries keep what they map to themselves, and compute on secrets there.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ScratchMappings {
+    /// Exports that map memory for the program.
+    #[serde(default)]
+    pub except_under: Vec<String>,
 }
 
 /// Output that is public although secrets flow into it. Without `bytes`, the function's result.
@@ -193,60 +214,48 @@ impl Model {
             .with_context(|| shown(path))
     }
 
-    fn parse(text: &str, folder: &Path) -> Result<Self> {
-        let mut model: Self = toml::from_str(text).map_err(|error| {
-            let before = &text[..error.span().map_or(0, |span| span.start)];
-            let line = before.matches('\n').count() + 1;
-            anyhow!("line {line}: {}", harden_elf::printable(error.message()))
-        })?;
-        model.check()?;
-        model.text = text.to_owned();
-        let program = &model.driver.program;
-        model.driver.bytes = match BUILT_IN_DRIVERS.iter().find(|(name, _)| name == program) {
-            Some((_, bytes)) => bytes.to_vec(),
-            None => harden_elf::Image::open(&folder.join(program))?
-                .bytes()
-                .to_vec(),
-        };
-        Ok(model)
+    /// The model itself, and then as it reads for each of `other_versions`.
+    pub fn versions(&self) -> impl Iterator<Item = Self> {
+        let all = [&self.libraries].into_iter().chain(&self.other_versions);
+        all.map(|names| {
+            let mut model = self.clone();
+            let rules = model.public.iter_mut().chain(&mut model.connection);
+            let excepted = rules.filter_map(|rule| rule.except_from.as_mut());
+            for name in excepted.chain(&mut model.protocol) {
+                let index = self.libraries.iter().position(|known| known == name);
+                name.clone_from(&names[index.expect("a model is checked")]);
+            }
+            model.libraries.clone_from(names);
+            model
+        })
     }
 
-    fn check(&self) -> Result<()> {
-        ensure!(
-            self.schema == SCHEMA,
-            "has schema {}, and this version reads {SCHEMA}; upgrade harden",
-            self.schema
-        );
-        ensure!(
-            !self.libraries.is_empty() && self.libraries.iter().all(|name| !name.contains('/')),
-            "`libraries` must list one SONAME or more, without folders"
-        );
-        ensure!(
-            (1..=32).contains(&self.shortest_secret),
-            "`shortest_secret` must lie between 1 and 32"
-        );
-        if let Some(name) = self.protocol.iter().find(|n| !self.libraries.contains(n)) {
-            bail!("`protocol` lists {name:?}; name only some of `libraries`");
-        }
-        if let Some(rule) = self.connection.iter().find(|rule| rule.bytes.is_none()) {
-            bail!(
-                "the `connection` rule for {:?} needs `bytes` and `length`",
-                rule.functions
-            );
-        }
-        for rule in self.public.iter().chain(&self.connection) {
-            ensure!(
-                rule.bytes.is_some() == rule.length.is_some(),
-                "the rule for {:?} needs both `bytes` and `length`, or neither",
-                rule.functions
-            );
-            match &rule.except_from {
-                Some(name) if !self.libraries.contains(name) => {
-                    bail!("`except_from` is {name:?}; name one of `libraries`")
-                }
-                _ => {}
-            }
-        }
+    fn parse(text: &str, folder: &Path) -> Result<Self> {
+        let at_line = |line, cause: &str| anyhow!("line {line}: {}", harden_elf::printable(cause));
+        let mut model: Self = toml::from_str(text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            at_line(check::line_at(text, offset), error.message())
+        })?;
+        check::check(&model)
+            .and_then(|()| model.driver.load(folder))
+            .map_err(|mistake| at_line(mistake.line(text), &mistake.cause))?;
+        model.text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        Ok(model)
+    }
+}
+
+impl Driver {
+    fn load(&mut self, folder: &Path) -> Result<(), Mistake> {
+        let built_in = BUILT_IN_DRIVERS.iter().find(|pair| pair.0 == self.program);
+        self.bytes = match built_in {
+            Some((_, bytes)) => bytes.to_vec(),
+            None => harden_elf::Image::open(&folder.join(&self.program))
+                .map(|image| image.bytes().to_vec())
+                .map_err(|error| Mistake {
+                    path: "driver.program".to_owned(),
+                    cause: error.to_string(),
+                })?,
+        };
         Ok(())
     }
 }

@@ -18,6 +18,9 @@ pub const ALLOCATOR: &[(&str, &str)] = &[
     ("aligned_alloc", "harden_memalign"),
 ];
 
+/// Likewise for mappings.
+pub const MAPPINGS: &[(&str, &str)] = &[("mmap", "harden_mmap"), ("mmap64", "harden_mmap")];
+
 /// Likewise for streams, whose buffers the C library would allocate.
 pub const STREAMS: &[(&str, &str)] = &[
     ("fopen", "harden_fopen"),

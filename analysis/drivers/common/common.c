@@ -76,7 +76,8 @@ bool load_library(const char *soname) {
     // By path, since a search would also find the system's copy of another version.
     char path[LONGEST_PATH];
     snprintf(path, sizeof path, "lib/%s", soname);
-    if (access(path, F_OK))
+    struct stat status;
+    if (lstat(path, &status) || !S_ISREG(status.st_mode))
         return false;
     if (!dlopen(path, RTLD_LAZY | RTLD_GLOBAL))
         failed(dlerror(), __FILE__, __LINE__);

@@ -9,6 +9,7 @@ use crate::Target;
 use crate::profile::Place;
 
 /// A branch that can go straight to a function.
+#[derive(Clone, Copy)]
 pub struct Binding {
     pub branch: Branch,
     pub function: Vaddr,

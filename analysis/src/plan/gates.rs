@@ -97,6 +97,8 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
         .collect();
     let lent_bytes = |entry| lent.get(&Place::new(index, entry)).copied().unwrap_or(0);
     entries.retain(|&entry| lent_bytes(entry) > 0 || cfg.touches_memory(image, entry));
+    let ungated: Vec<Place> = target.exported(&target.model_of(index).ungated).collect();
+    entries.retain(|&entry| !ungated.contains(&Place::new(index, entry)));
     symbols.retain(|symbol| entries.contains(&symbol.1));
     dynamic_tags.retain(|tag| entries.contains(&tag.1));
     relocations.retain(|relocation| entries.contains(&stored(relocation)));

@@ -18,6 +18,7 @@ use harden_cfg::BranchKind;
 use serde::{Deserialize, Serialize};
 
 use super::tree::{self, Edge};
+use super::{Binding, own_memory};
 use crate::profile::{Context, Objects, Place, Rule, Tags};
 use crate::{Profile, Target};
 
@@ -32,6 +33,8 @@ pub enum Reason {
     SecureHeap,
     /// Likewise, and no trace reached it.
     SecureHeapUnseen,
+    /// It maps scratch memory, says the model.
+    Scratch,
 }
 
 /// A call that allocates secrets.
@@ -52,6 +55,8 @@ pub struct Heap {
     pub edges: Vec<Edge>,
     /// The C library's stream buffers held secrets.
     pub protect_streams: bool,
+    /// Calls that leave a library's own pool for the protected heap, each with its member.
+    pub unpooled: Vec<(usize, Binding)>,
 }
 
 type Traced<'a> = (&'a Context, &'a Objects);
@@ -148,7 +153,9 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
         sites: Vec::new(),
         edges: Vec::new(),
         protect_streams: false,
+        unpooled: Vec::new(),
     };
+    let mut pooled = own_memory::pooled_calls(target);
     let mut all_rules = BTreeSet::new();
     for ((place, in_system), contexts) in by_site {
         let shortest = target.model_of(place.member()).shortest_secret;
@@ -175,6 +182,12 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
             heap.protect_streams |= always;
             rules.retain(|_| always);
         } else {
+            if let Some(binding) = pooled.remove(&place) {
+                // The call is bound once and for all, so it cannot depend on its callers.
+                rules.retain(|_| always);
+                heap.unpooled
+                    .extend(always.then_some((place.member(), binding)));
+            }
             rules.retain(|rule| tree::can_walk(target, rule));
             all_rules.extend(rules.iter().cloned());
         }
@@ -193,6 +206,17 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
                 unprotected_chains: lost,
             });
         }
+    }
+    for place in own_memory::scratch_mappings(target) {
+        all_rules.insert(vec![Some(place)]);
+        heap.sites.push(Site {
+            place,
+            reason: Reason::Scratch,
+            tags: Tags::default(),
+            always: true,
+            protected_chains: 1,
+            unprotected_chains: 0,
+        });
     }
     heap.edges = tree::build(target, &all_rules, &BTreeSet::new());
     heap

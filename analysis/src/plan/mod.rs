@@ -7,6 +7,7 @@ mod globals;
 mod heap;
 mod logged;
 mod long_term;
+mod own_memory;
 mod runs;
 mod tree;
 pub mod variables;
@@ -40,6 +41,8 @@ pub struct MemberPlan {
     /// PLT slots that lead to another library of the domain, each with its function.
     pub shortcuts: Vec<(Vaddr, Place)>,
     pub verdicts: Vec<Verdict>,
+    /// Its calls of `mmap` go to the runtime.
+    pub maps_scratch: bool,
 }
 
 /// The gates of one file that serve only some callers, or some instructions.
@@ -83,9 +86,13 @@ impl Plan {
             );
         }
         let enclose = |index| {
+            let unpooled = heap.unpooled.iter().filter(|call| call.0 == index);
+            let mut bindings = bindings::plan(target, index);
+            bindings.extend(unpooled.map(|call| call.1));
             Ok(MemberPlan {
                 gates: gates::plan(target, profile, index)?,
-                bindings: bindings::plan(target, index),
+                bindings,
+                maps_scratch: target.model_of(index).allocator.scratch_mappings.is_some(),
                 shortcuts: bindings::shortcuts(target, index),
                 verdicts: Vec::new(),
             })

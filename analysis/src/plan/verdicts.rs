@@ -32,22 +32,10 @@ pub struct Verdict {
 fn forwarders(target: &Target, wrappers: &HashSet<Place>) -> Vec<Place> {
     let mut found = Vec::new();
     for (index, member) in target.members.iter().enumerate() {
-        let leads_to_wrapper = |branch: &Branch| {
-            let to = member.cfg.resolve(branch.target);
-            branch.kind == BranchKind::Jump
-                && to.is_some_and(|to| wrappers.contains(&Place::new(index, to)))
-        };
-        for symbol in member.exports() {
-            let function = member
-                .cfg
-                .function_at(symbol.value)
-                .filter(|f| f.blocks.len() == 1);
-            if function.is_some_and(
-                |f| matches!(member.cfg.branches_in(f), [only] if leads_to_wrapper(only)),
-            ) {
-                found.push(Place::new(index, symbol.value));
-            }
-        }
+        let is_wrapper = |to| wrappers.contains(&Place::new(index, to));
+        let entries = member.exports().map(|symbol| symbol.value);
+        let forwarding = entries.filter(|&entry| member.forwarded(entry).is_some_and(is_wrapper));
+        found.extend(forwarding.map(|entry| Place::new(index, entry)));
     }
     found
 }
@@ -67,12 +55,11 @@ pub fn plan(
         let owner = &target.members[at.member()];
         owner.cfg.stack_arguments(&owner.image, at.address()) == StackArguments::Bytes(0)
     };
-    let simple: HashSet<Place> = (wrappers
-        .iter()
-        .copied()
-        .chain(forwarders(target, &wrappers)))
-    .filter(takes_registers)
-    .collect();
+    // A hidden wrapper may first grow a pool, and that allocation would take the answer.
+    let named: HashSet<Place> = target.named_wrappers().collect();
+    let simple: HashSet<Place> = (named.iter().copied().chain(forwarders(target, &named)))
+        .filter(takes_registers)
+        .collect();
     let names: HashSet<&str> = (target.members.iter().enumerate())
         .flat_map(|(owner, library)| library.exports().map(move |symbol| (owner, symbol)))
         .filter(|(owner, symbol)| simple.contains(&Place::new(*owner, symbol.value)))

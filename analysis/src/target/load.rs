@@ -63,7 +63,7 @@ impl Target {
             input_cfg: OnceLock::new(),
         };
         let mut described = Vec::new();
-        for model in selection.models {
+        for model in selection.models.iter().flat_map(Model::versions) {
             let is_taken = model.libraries.iter().any(|name| described.contains(name));
             if !is_taken && let Some(images) = target.libraries_of(&model)? {
                 described.extend(model.libraries.iter().cloned());

@@ -1,6 +1,7 @@
 //! A program, the libraries that it loads, and which of them form the domain.
 
 mod load;
+mod wrappers;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -186,14 +187,6 @@ impl Target {
         self.members.iter().enumerate().flat_map(|(index, member)| {
             let named = member.exports().filter(|s| names.contains(&s.name));
             named.map(move |symbol| Place::new(index, symbol.value))
-        })
-    }
-
-    /// The entries of the functions that only pass an allocation on.
-    pub fn wrappers(&self) -> impl Iterator<Item = Place> {
-        self.models.iter().flat_map(|Model { allocator, .. }| {
-            self.exported(&allocator.wrappers)
-                .chain(self.exported(&allocator.secure))
         })
     }
 

@@ -258,6 +258,7 @@ pub(super) fn why_protected(site: &Allocation) -> &'static str {
         (Reason::Wiped, ..) => "inferred: wiped",
         (Reason::SecureHeap, ..) => "inferred: secure heap",
         (Reason::SecureHeapUnseen, ..) => "never seen: secure heap",
+        (Reason::Scratch, ..) => "inferred: maps scratch memory",
     }
 }
 

@@ -68,6 +68,9 @@ pub fn enclose(
         if let Some(own) = member {
             lead_to_stubs(editor, image, &own.gates, &stubs)?;
             rename_imports(editor, image, harden_runtime::ALLOCATOR)?;
+            if own.maps_scratch {
+                rename_imports(editor, image, harden_runtime::MAPPINGS)?;
+            }
             if plan.heap.protect_streams {
                 rename_imports(editor, image, harden_runtime::STREAMS)?;
             }
