@@ -56,6 +56,8 @@ pub struct Model {
     /// The file's text, which is part of a cached profile's name.
     #[serde(skip)]
     pub text: String,
+    #[serde(skip)]
+    pub is_users: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -211,6 +213,10 @@ impl Model {
         fs::read_to_string(path)
             .map_err(|error| anyhow!("{error}; name a model saved as UTF-8"))
             .and_then(|text| Self::parse(&text, path.parent().unwrap_or(path)))
+            .map(|model| Self {
+                is_users: true,
+                ..model
+            })
             .with_context(|| shown(path))
     }
 

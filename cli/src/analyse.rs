@@ -90,13 +90,10 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Pro
 }
 
 pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
-    let target = ingredients.loading.load(input)?;
-    ensure!(!target.members.is_empty(), nothing_to_protect(&target));
+    let mut target = ingredients.loading.load(input)?;
     let (given, log) = read_recordings(&target, ingredients.profiles)?;
-    let mut profile = Profile::new(Vec::new());
-    for (model, given) in given.into_iter().enumerate() {
-        profile.append(given.map_or_else(|| find_profile(&target.alone(model), progress), Ok)?);
-    }
+    let profile = profile_of_models(&mut target, given, progress)?;
+    ensure!(!target.members.is_empty(), nothing_to_protect(&target));
     let plan = Plan::make(&target, &profile, &log, ingredients.logs_violations)?;
     Ok(Analysis {
         target,
@@ -106,9 +103,41 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
     })
 }
 
+/// Traces the models for which no profile is `given`, and gives up those that fail, if it may.
+fn profile_of_models(
+    target: &mut Target,
+    given: Vec<Option<Profile>>,
+    progress: &Progress,
+) -> Result<Profile> {
+    let (mut all, mut model) = (Profile::new(Vec::new()), 0);
+    for given in given {
+        let alone = target.alone(model);
+        let is_essential = target.is_essential(&target.models[model]);
+        let traced = given.map_or_else(|| find_profile(&alone, progress), Ok);
+        let usable = traced.and_then(|profile| {
+            if !is_essential {
+                Plan::make(&alone, &profile, &Log::default(), false)?;
+            }
+            Ok(profile)
+        });
+        match usable {
+            Ok(profile) => {
+                all.append(profile);
+                model += 1;
+            }
+            Err(error) if is_essential => return Err(error),
+            Err(error) => {
+                interrupt::yield_if_interrupted();
+                target.give_up(model, &format!("{error:#}"));
+            }
+        }
+    }
+    Ok(all)
+}
+
 fn nothing_to_protect(target: &Target) -> String {
     let input = &target.input;
-    let cause = match target.warnings.first() {
+    let cause = match target.left_out.first() {
         Some(warning) => format!("{}: {}", warning.file, warning.text),
         None if input.needed().is_empty() && input.soname().is_none() => {
             "it is statically linked".to_owned()

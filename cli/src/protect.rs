@@ -5,7 +5,6 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use harden_analysis::{digest, shown};
-use harden_elf::Image;
 use harden_rewriter::domain;
 
 use crate::analyse::{Analysis, Ingredients, analyse};
@@ -22,6 +21,7 @@ const PLAN_ID_SIZE: usize = 32;
 #[derive(clap::Args)]
 #[group(args = [
     "input", "output", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
+    "sysroot",
 ])]
 pub struct Args {
     /// The program or library to protect; it is never changed
@@ -79,7 +79,7 @@ fn log_paths(args: &Args) -> Result<Option<(PathBuf, PathBuf)>> {
 }
 
 pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
-    let input = Image::open(&args.input)?;
+    let input = args.loading.open(&args.input)?;
     let destination = Destination::check(&args.output, &input)?;
     let log = log_paths(args)?;
     let in_use = args.profiles.iter().chain([&args.input, &args.output]);

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use harden_analysis::{Profile, shown};
-use harden_elf::{Image, printable};
+use harden_elf::printable;
 use harden_rewriter::domain::libraries_folder;
 use serde_json::json;
 
@@ -46,7 +46,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let image = Image::open(&args.input)?;
+    let image = args.loading.open(&args.input)?;
     let in_use = args.profiles.iter().chain([&args.input]);
     let file = args
         .report

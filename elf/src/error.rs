@@ -54,6 +54,8 @@ pub enum Cause {
     MissingLibrary(String),
     #[error("needs the program interpreter {}, which was not found; install the C library that it was built for", printable(.0))]
     MissingInterpreter(String),
+    #[error("is not a folder; give --sysroot an unpacked package or image")]
+    NotASysroot,
     #[error("cannot be rewritten: {0}")]
     CannotEdit(String),
 }

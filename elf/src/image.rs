@@ -14,6 +14,7 @@ use crate::{abi, dynamic, header, note};
 #[derive(Clone)]
 pub struct Image {
     path: PathBuf,
+    installed: Option<PathBuf>,
     bytes: Vec<u8>,
     segments: Vec<Segment>,
     sections: Vec<Section>,
@@ -51,6 +52,7 @@ impl Image {
         header::check_segments(&bytes, &segments)?;
         let mut image = Self {
             path: path.to_owned(),
+            installed: None,
             bytes,
             segments,
             sections: sections?,
@@ -100,6 +102,20 @@ impl Image {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// For a file of a [`crate::Sysroot`], the path that it has where that folder is `/`.
+    pub fn installed_path(&self) -> Option<&Path> {
+        self.installed.as_deref()
+    }
+
+    pub(crate) fn installed_at(mut self, path: &Path) -> Self {
+        self.installed = Some(path.to_owned());
+        self
+    }
+
+    pub(crate) fn is_program(&self) -> bool {
+        self.interpreter.is_some() && self.soname.is_none()
     }
 
     pub fn bytes(&self) -> &[u8] {

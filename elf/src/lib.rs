@@ -18,7 +18,9 @@ pub use error::{Cause, Error, printable};
 pub use image::Image;
 pub use object::elf as abi;
 pub use records::{Relocation, RelocationRecord, Section, Segment, Symbol};
-pub use resolve::{Library, find_library, origin, resolve, resolve_modules, resolve_with};
+pub use resolve::{
+    Library, Sysroot, find_library, find_library_in, origin, resolve, resolve_modules, resolve_with,
+};
 
 /// The size of a page, which is the unit of every permission.
 pub const PAGE_SIZE: u64 = 4096;

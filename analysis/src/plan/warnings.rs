@@ -21,7 +21,7 @@ pub fn file_name(image: &Image) -> String {
 }
 
 pub fn find(target: &Target, profile: &Profile, globals: &Globals) -> Vec<Warning> {
-    let mut warnings = target.warnings.clone();
+    let mut warnings = [&target.left_out[..], &target.warnings].concat();
     let outside = target
         .images()
         .filter(|image| target.member_index(image).is_none());

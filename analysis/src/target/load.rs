@@ -1,11 +1,13 @@
 //! Finds the files that a program loads, and chooses the models that describe them.
 
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
 use glob::Pattern;
-use harden_elf::{Image, printable};
+use harden_elf::{Image, Sysroot, find_library_in, printable};
 
 use super::{Member, Target, refuse_hardened, shown};
 use crate::Model;
@@ -14,15 +16,17 @@ use crate::plan::Warning;
 /// What the user says about the files around the input.
 #[derive(Default)]
 pub struct Selection {
-    /// Where two describe the same library, the earlier one is taken.
     pub models: Vec<Model>,
     pub modules: Vec<PathBuf>,
     pub excluded: Vec<String>,
+    pub sysroot: Option<Sysroot>,
 }
 
 fn matches(pattern: &Pattern, image: &Image) -> bool {
     let real = image.path().canonicalize().ok();
-    let paths = [Some(image.path()), real.as_deref()].into_iter().flatten();
+    let paths = [Some(image.path()), real.as_deref(), image.installed_path()]
+        .into_iter()
+        .flatten();
     let forms = paths.flat_map(|path| [Some(path), path.file_name().map(Path::new)]);
     (forms.chain([image.soname().map(Path::new)]).flatten()).any(|form| pattern.matches_path(form))
 }
@@ -35,10 +39,11 @@ fn parse_glob(glob: &String) -> Result<Pattern> {
 }
 
 /// As with `dlopen`, a bare name is also looked for where libraries are.
-fn open_module(input: &Image, path: &Path) -> Result<Image> {
+fn open_module(input: &Image, path: &Path, sysroot: Option<&Sysroot>) -> Result<Image> {
     let bare = path.to_str().filter(|p| !p.contains('/') && !path.exists());
-    let found = bare.map(|name| harden_elf::find_library(input, name));
-    let image = (found.transpose()?.flatten()).map_or_else(|| Image::open(path), Ok)?;
+    let found = bare.map(|name| find_library_in(input, name, sysroot));
+    let open = || sysroot.map_or_else(|| Image::open(path), |sysroot| sysroot.open(path));
+    let image = (found.transpose()?.flatten()).map_or_else(open, Ok)?;
     refuse_hardened(&image)?;
     Ok(image)
 }
@@ -47,9 +52,10 @@ impl Target {
     /// Takes every model that describes a library of the input's or of a module's.
     pub fn load(input: Image, selection: Selection) -> Result<Self> {
         refuse_hardened(&input)?;
-        let modules = selection.modules.iter().map(|p| open_module(&input, p));
+        let sysroot = selection.sysroot.as_ref();
+        let modules = (selection.modules.iter()).map(|path| open_module(&input, path, sysroot));
         let modules = modules.collect::<Result<Vec<_>>>()?;
-        let (libraries, module_libraries) = harden_elf::resolve_modules(&input, &modules)?;
+        let (libraries, module_libraries) = harden_elf::resolve_modules(&input, &modules, sysroot)?;
         let excluded = selection.excluded.iter().map(parse_glob);
         let mut target = Self {
             excluded: excluded.collect::<Result<_>>()?,
@@ -59,18 +65,16 @@ impl Target {
             module_libraries,
             models: Vec::new(),
             members: Vec::new(),
+            left_out: Vec::new(),
             warnings: Vec::new(),
+            sysroot: selection.sysroot,
             input_cfg: OnceLock::new(),
         };
-        let mut described = Vec::new();
-        for model in selection.models.iter().flat_map(Model::versions) {
-            let is_taken = model.libraries.iter().any(|name| described.contains(name));
-            if !is_taken && let Some(images) = target.libraries_of(&model)? {
-                described.extend(model.libraries.iter().cloned());
-                target.add(model, images)?;
-            }
+        for model in target.choose(&selection.models) {
+            target.add(model)?;
         }
         target.warn_of_idle_globs();
+        target.warn_of_stand_ins();
         Ok(target)
     }
 
@@ -83,50 +87,128 @@ impl Target {
         self.images().find(|image| image.soname() == Some(soname))
     }
 
-    /// `None` if none of them is loaded.
-    fn libraries_of(&self, model: &Model) -> Result<Option<Vec<Image>>> {
-        let Some(first) = model.libraries.iter().find_map(|name| self.loaded(name)) else {
-            return Ok(None);
-        };
-        // A library that only a module needs is bundled too, or that module would get a stock one.
-        let find = |soname: &String| -> Result<Image> {
-            let beside = first.path().with_file_name(soname);
-            match self.loaded(soname) {
-                Some(image) => Ok(image.clone()),
-                None if beside.exists() => Ok(Image::open(&beside)?),
-                None => harden_elf::find_library(&self.input, soname)?.ok_or_else(|| {
-                    anyhow!(
-                        "{}: {} belongs with it and was not found; install it in the same folder",
-                        shown(first.path()),
-                        printable(soname)
-                    )
-                }),
-            }
-        };
-        let images = model.libraries.iter().map(find);
-        images.collect::<Result<_>>().map(Some)
+    /// Of models that share a library, the user's comes first, and then the one that describes the
+    /// most of what is loaded and the least of what is not.
+    fn choose(&self, models: &[Model]) -> Vec<Model> {
+        let count = |model: &Model| model.libraries.iter().flat_map(|n| self.loaded(n)).count();
+        let versions = models.iter().flat_map(Model::versions);
+        let mut ranked: Vec<(usize, Model)> = versions.enumerate().collect();
+        ranked.retain(|(_, model)| count(model) > 0);
+        ranked.sort_by_key(|(_, m)| (!m.is_users).then(|| (Reverse(count(m)), m.libraries.len())));
+        let mut described = Vec::new();
+        ranked.retain(|(_, model)| {
+            let is_free = model.libraries.iter().all(|name| !described.contains(name));
+            described.extend(model.libraries.iter().filter(|_| is_free).cloned());
+            is_free
+        });
+        ranked.sort_by_key(|(position, _)| *position);
+        ranked.into_iter().map(|(_, model)| model).collect()
     }
 
-    fn add(&mut self, model: Model, images: Vec<Image>) -> Result<()> {
-        let named = model.libraries.iter().zip(images);
-        let mut excluded = named.clone().filter(|(_, image)| self.is_excluded(image));
-        if let Some((soname, _)) = excluded.next() {
-            self.leave_out(&model, soname, "it is excluded");
+    pub(crate) fn library_beside(&self, image: &Image, name: &str) -> Result<Option<Image>> {
+        let path = harden_elf::origin(image).join(name);
+        Ok(match image.installed_path() {
+            Some(_) => find_library_in(image, &path.to_string_lossy(), self.sysroot.as_ref())?,
+            None => path.exists().then(|| Image::open(&path)).transpose()?,
+        })
+    }
+
+    /// A library that is not loaded yet is bundled too, or a module would get a stock one.
+    fn library_of(&self, first: &Image, soname: &str) -> Result<Image> {
+        if let Some(image) = self.loaded(soname) {
+            return Ok(image.clone());
+        }
+        let found = match self.library_beside(first, soname)? {
+            None => find_library_in(&self.input, soname, self.sysroot.as_ref())?,
+            beside => beside,
+        };
+        found.ok_or_else(|| {
+            anyhow!(
+                "{}: {} belongs with it and was not found; install it in the same folder",
+                shown(first.path()),
+                printable(soname)
+            )
+        })
+    }
+
+    fn add(&mut self, model: Model) -> Result<()> {
+        let first = model.libraries.iter().find_map(|name| self.loaded(name));
+        let first = first.expect("a model is chosen for a library that is loaded");
+        let images: Vec<_> = model
+            .libraries
+            .iter()
+            .map(|n| self.library_of(first, n))
+            .collect();
+        let named = model.libraries.iter().zip(&images);
+        let mut found = named.filter_map(|(soname, image)| Some((soname, image.as_ref().ok()?)));
+        if let Some((soname, _)) = found.find(|(_, image)| self.is_excluded(image)) {
+            self.leave_out(&model, &format!("{soname} is excluded"));
             return Ok(());
         }
-        let members = named.map(|(soname, image)| Member::new(soname, image));
-        self.members.extend(members.collect::<Result<Vec<_>>>()?);
-        self.models.push(model);
+        let named = model.libraries.iter().zip(images);
+        let members = named.map(|(soname, image)| Member::new(soname, image?));
+        match members.collect::<Result<Vec<_>>>() {
+            Ok(members) => {
+                self.members.extend(members);
+                self.models.push(model);
+            }
+            Err(error) if self.is_essential(&model) => return Err(error),
+            Err(error) => self.leave_out(&model, &format!("{error:#}")),
+        }
         Ok(())
     }
 
-    fn leave_out(&mut self, model: &Model, soname: &str, cause: &str) {
-        let text = format!(
-            "the {} model is left out, so the secrets in {} stay unprotected: {cause}",
-            model.name,
-            model.libraries.join(" and ")
-        );
-        self.warn(soname, text);
+    /// Whether hardening should fail rather than go on without a model. That holds for the user's,
+    /// and for the first one if the input or a module is linked against its libraries.
+    pub fn is_essential(&self, model: &Model) -> bool {
+        let is_first = (self.models.first()).is_none_or(|first| first.libraries == model.libraries);
+        let named = [&self.input].into_iter().chain(&self.modules);
+        let mut linked =
+            named.flat_map(|i| i.needed().iter().map(String::as_str).chain(i.soname()));
+        model.is_users || is_first && linked.any(|name| model.libraries.iter().any(|l| l == name))
+    }
+
+    /// Goes on without one of `models`.
+    pub fn give_up(&mut self, model: usize, cause: &str) {
+        self.members.drain(self.members_of(model));
+        let model = self.models.remove(model);
+        self.leave_out(&model, cause);
+    }
+
+    fn leave_out(&mut self, model: &Model, cause: &str) {
+        let cause = cause.lines().collect::<Vec<_>>().join("; ");
+        self.left_out.push(Warning {
+            file: model.libraries.join(", "),
+            imports: Vec::new(),
+            text: format!(
+                "not protected, and the {} model is left out: {cause}",
+                model.name
+            ),
+        });
+    }
+
+    fn warn_of_stand_ins(&mut self) {
+        let Some(folder) = self
+            .sysroot
+            .as_ref()
+            .map(|s| s.folder().display().to_string())
+        else {
+            return;
+        };
+        let libraries = self.libraries.iter().chain(&self.module_libraries);
+        let images = (libraries.map(|l| &l.image)).chain(self.members.iter().map(|m| &m.image));
+        let outside =
+            images.filter(|i| i.installed_path().is_none() && i.path() != self.input.path());
+        let names: BTreeSet<&str> = outside
+            .filter_map(|i| i.soname().or(i.path().to_str()))
+            .collect();
+        if !names.is_empty() {
+            let names = Vec::from_iter(names).join(", ");
+            self.warn(
+                &folder,
+                format!("lacks {names}; this machine's are used instead"),
+            );
+        }
     }
 
     fn warn_of_idle_globs(&mut self) {

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 use harden_cfg::{Branch, Cfg};
-use harden_elf::{Image, Library, Symbol, Vaddr, abi, printable};
+use harden_elf::{Image, Library, Symbol, Sysroot, Vaddr, abi, printable};
 use sha2::{Digest, Sha256};
 
 pub use load::Selection;
@@ -54,8 +54,10 @@ pub struct Target {
     pub models: Vec<Model>,
     /// Each model's `libraries` in turn. A [`Place`] counts in this list.
     pub members: Vec<Member>,
-    /// About what was left out.
+    /// One for each model that fits and is not among `models`.
+    pub left_out: Vec<Warning>,
     pub warnings: Vec<Warning>,
+    sysroot: Option<Sysroot>,
     excluded: Vec<glob::Pattern>,
     input_cfg: OnceLock<Option<Cfg>>,
 }
@@ -129,7 +131,9 @@ impl Target {
             module_libraries: self.module_libraries.clone(),
             models: vec![self.models[model].clone()],
             members: self.members[self.members_of(model)].to_vec(),
+            left_out: Vec::new(),
             warnings: Vec::new(),
+            sysroot: self.sysroot.clone(),
             excluded: self.excluded.clone(),
             input_cfg: OnceLock::new(),
         }

@@ -4,6 +4,7 @@ mod cache;
 mod config;
 mod needs;
 mod records;
+mod system;
 mod workspace;
 
 use std::fs;

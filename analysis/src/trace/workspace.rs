@@ -1,7 +1,7 @@
 //! A folder that holds the tracer, the driver and copies of the libraries, and runs them.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,13 +9,11 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow, ensure};
 use harden_elf::{Image, printable};
 
-use super::config;
+use super::{config, system};
 use crate::{Target, shown};
 
 pub const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.so"));
 const DYNAMORIO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libdynamorio.so"));
-
-const C_LIBRARY: &str = "libc.so.6";
 
 // The options cannot quote every path, so they name the folder through the process. Without
 // `-code_api` DynamoRIO ignores the client; its own traces would run blocks a second time.
@@ -63,28 +61,16 @@ impl<'a> Workspace<'a> {
             let name = format!("lib/{}", member.soname);
             members.push(self.write_program(&name, member.image.bytes())?);
         }
-        for library in (self.target.libraries.iter()).chain(&self.target.module_libraries) {
-            let link = libraries.join(&library.name);
-            if !library.name.contains('/') && library.name != C_LIBRARY && !link.exists() {
-                symlink(library.image.path().canonicalize()?, link)?;
-            }
-        }
-
-        let system =
-            harden_elf::resolve_with(&Image::open(&driver)?, &libraries.to_string_lossy())?
-                .into_iter()
-                .find(|library| library.name == C_LIBRARY)
-                .ok_or_else(|| {
-                    anyhow!("the driver does not load {C_LIBRARY}; link it dynamically")
-                })?;
+        let (bytes, system) = system::provide(self.target, &Image::open(&driver)?, &libraries)?;
+        self.write_program("driver", &bytes)?;
         let paths = config::Paths {
             traces: self.traces(),
             secrets: self.folder.join("secret/"),
             connection_secrets: self.folder.join("connection/"),
             members,
-            system: system.image.path().canonicalize()?,
+            system: system.path().canonicalize()?,
         };
-        let config = config::write(self.target, &system.image, &paths);
+        let config = config::write(self.target, &system, &paths);
         Ok(fs::write(self.folder.join("config"), config)?)
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::Image;
 
 /// The interpreter that the ABI fixes, which is the one that loads a library.
-const STANDARD_INTERPRETER: &str = "/lib64/ld-linux-x86-64.so.2";
+pub(super) const STANDARD_INTERPRETER: &str = "/lib64/ld-linux-x86-64.so.2";
 const UPSTREAM_FOLDERS: [&str; 2] = ["/lib64/", "/usr/lib64/"];
 
 pub(super) struct Loader {

@@ -2,13 +2,16 @@
 
 mod cache;
 mod loader;
+mod search;
+mod sysroot;
 
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::{Cause, Error, Image, abi, tokens};
-use loader::Loader;
+use crate::{Cause, Error, Image};
+use search::Search;
+pub use sysroot::Sysroot;
 
 /// A library, and the `DT_NEEDED` name by which it was first asked for.
 #[derive(Clone, Debug)]
@@ -24,15 +27,16 @@ pub fn resolve(root: &Image) -> Result<Vec<Library>, Error> {
 
 /// As [`resolve`], with the given value for `LD_LIBRARY_PATH`.
 pub fn resolve_with(root: &Image, library_path: &str) -> Result<Vec<Library>, Error> {
-    Ok(Process::start(root, library_path)?.libraries)
+    Ok(Process::start(root, library_path, None)?.libraries)
 }
 
 /// As [`resolve`], and then the libraries that opening some modules would add.
 pub fn resolve_modules(
     root: &Image,
     modules: &[Image],
+    sysroot: Option<&Sysroot>,
 ) -> Result<(Vec<Library>, Vec<Library>), Error> {
-    let mut process = Process::start(root, &library_path())?;
+    let mut process = Process::start(root, &library_path(), sysroot)?;
     let at_start = std::mem::take(&mut process.libraries);
     for module in modules {
         process.load(&[module, root])?;
@@ -51,10 +55,10 @@ struct Process {
 }
 
 impl Process {
-    fn start(root: &Image, library_path: &str) -> Result<Self, Error> {
-        let interpreter = open_interpreter(root)?;
+    fn start(root: &Image, library_path: &str, sysroot: Option<&Sysroot>) -> Result<Self, Error> {
+        let interpreter = open_interpreter(root, sysroot)?;
         let mut process = Self {
-            search: Search::new(root, interpreter.as_ref(), library_path),
+            search: Search::new(root, interpreter.as_ref(), library_path, sysroot),
             interpreter,
             names: HashSet::new(),
             files: HashSet::new(),
@@ -112,15 +116,28 @@ impl Process {
 
 /// The file that `requester` would get by `dlopen(name)`, if nothing of that name is loaded yet.
 pub fn find_library(requester: &Image, name: &str) -> Result<Option<Image>, Error> {
-    let interpreter = open_interpreter(requester)?;
-    Search::new(requester, interpreter.as_ref(), &library_path()).find(name, &[requester])
+    find_library_in(requester, name, None)
+}
+
+/// As [`find_library`], but first in a folder that stands for `/`.
+pub fn find_library_in(
+    requester: &Image,
+    name: &str,
+    sysroot: Option<&Sysroot>,
+) -> Result<Option<Image>, Error> {
+    let interpreter = open_interpreter(requester, sysroot)?;
+    Search::new(requester, interpreter.as_ref(), &library_path(), sysroot).find(name, &[requester])
 }
 
 /// The folder that `$ORIGIN` stands for. The kernel resolves a program's links; ld.so leaves a library's.
 pub fn origin(image: &Image) -> PathBuf {
-    let is_program = image.interpreter().is_some() && image.soname().is_none();
-    let resolved = image.path().canonicalize().ok().filter(|_| is_program);
-    let path = resolved
+    let resolved = image
+        .path()
+        .canonicalize()
+        .ok()
+        .filter(|_| image.is_program());
+    let path = (image.installed_path().map(Path::to_owned))
+        .or(resolved)
         .or_else(|| std::path::absolute(image.path()).ok())
         .unwrap_or_default();
     path.parent().map(Path::to_owned).unwrap_or_default()
@@ -133,8 +150,16 @@ fn library_path() -> String {
         .into_owned()
 }
 
-fn open_interpreter(image: &Image) -> Result<Option<Image>, Error> {
-    let open = |path: &str| match Image::open(Path::new(path)) {
+fn open_interpreter(image: &Image, sysroot: Option<&Sysroot>) -> Result<Option<Image>, Error> {
+    let anywhere = |path: &Path| match sysroot.map(|sysroot| sysroot.open_installed(path)) {
+        None
+        | Some(Err(Error {
+            cause: Cause::Missing,
+            ..
+        })) => Image::open(path),
+        Some(opened) => opened,
+    };
+    let open = |path: &str| match anywhere(Path::new(path)) {
         Err(Error {
             cause: Cause::Missing,
             ..
@@ -154,91 +179,4 @@ fn identity(image: &Image) -> Option<(u64, u64)> {
         .metadata()
         .ok()
         .map(|metadata| (metadata.dev(), metadata.ino()))
-}
-
-struct Search {
-    loader: Loader,
-    cache: Vec<u8>,
-    library_path: Vec<PathBuf>,
-}
-
-impl Search {
-    fn new(root: &Image, interpreter: Option<&Image>, library_path: &str) -> Self {
-        let cache = std::fs::read(cache::PATH).unwrap_or_default();
-        let mut search = Self {
-            loader: Loader::describe(interpreter),
-            cache,
-            library_path: Vec::new(),
-        };
-        search.library_path = search.folders(Some(&library_path.replace(';', ":")), root);
-        search
-    }
-
-    fn expand(&self, text: &str, owner: &Image) -> String {
-        if !text.contains('$') {
-            return text.to_owned();
-        }
-        let text = tokens::substitute(text, "LIB", &self.loader.lib);
-        let text = tokens::substitute(&text, "PLATFORM", self.loader.platform);
-        tokens::substitute(&text, "ORIGIN", &origin(owner).to_string_lossy())
-    }
-
-    /// An empty entry in a list that is not empty means the current folder.
-    fn folders(&self, list: Option<&str>, owner: &Image) -> Vec<PathBuf> {
-        let entries = list
-            .filter(|list| !list.is_empty())
-            .into_iter()
-            .flat_map(|list| list.split(':'));
-        entries
-            .map(|entry| self.expand(entry, owner).into())
-            .collect()
-    }
-
-    /// `chain` is the file that asks, then the one that asked for it, and so on up to the root.
-    fn find(&self, name: &str, chain: &[&Image]) -> Result<Option<Image>, Error> {
-        for path in self.candidates(&self.expand(name, chain[0]), chain) {
-            match Image::open(&path) {
-                Err(Error {
-                    cause: Cause::Missing | Cause::Unreadable(_) | Cause::Foreign(_),
-                    ..
-                }) => {}
-                opened => return opened.map(Some),
-            }
-        }
-        Ok(None)
-    }
-
-    fn candidates(&self, name: &str, chain: &[&Image]) -> Vec<PathBuf> {
-        if name.contains('/') {
-            return vec![name.into()];
-        }
-        let requester = chain[0];
-        let mut folders = Vec::new();
-        if requester.runpath().is_none() {
-            for image in chain.iter().filter(|image| image.runpath().is_none()) {
-                folders.extend(self.folders(image.rpath(), image));
-            }
-        }
-        folders.extend(self.library_path.iter().cloned());
-        folders.extend(self.folders(requester.runpath(), requester));
-
-        let within = |folder: &PathBuf| {
-            self.loader
-                .subfolders
-                .iter()
-                .map(|sub| folder.join(sub).join(name))
-                .collect::<Vec<_>>()
-        };
-        let system = &self.loader.system_folders;
-        let use_system =
-            requester.dynamic(abi::DT_FLAGS_1).unwrap_or(0) & u64::from(abi::DF_1_NODEFLIB) == 0;
-        let cached = cache::look_up(&self.cache, name, &self.loader.subfolders);
-        let mut paths: Vec<_> = folders.iter().flat_map(within).collect();
-        paths
-            .extend(cached.filter(|path| {
-                use_system || !system.iter().any(|folder| path.starts_with(folder))
-            }));
-        paths.extend(system.iter().filter(|_| use_system).flat_map(within));
-        paths
-    }
 }
