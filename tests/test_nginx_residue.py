@@ -5,8 +5,6 @@ Each check also runs on stock nginx, which must fail it: that shows that the sca
 
 import os
 import socket
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
@@ -14,43 +12,13 @@ from tests.support import clients, product
 from tests.support.keys import openssl
 from tests.support.nginx import NGINX, Nginx
 from tests.support.processes import wait_until, wait_until_asleep
-
-KEY_FORMS = {"rsa": "RSA", "ecdsa": "EC scalar", "ed25519": "Ed25519"}
-SESSION_FORMS = {"1.2": "TLS 1.2 master secret", "1.3": "TLS 1.3 traffic secret"}
+from tests.support.residue import KEY_FORMS, SESSION_FORMS, Build, s_client_options
 
 MIN_SAMPLES = 20
 MAX_SAMPLES = 200
 
 every_key = pytest.mark.parametrize("algorithm", KEY_FORMS)
 every_version = pytest.mark.parametrize("version", SESSION_FORMS)
-
-
-@dataclass
-class Build:
-    """Stock or hardened nginx, and what a scan of it must show."""
-
-    harden: Path
-    binary: Path
-    is_hardened: bool
-
-    def scan(self, pid, *secrets, options=()):
-        found = product.scan(self.harden, pid, *secrets, options=options)
-        if self.is_hardened:
-            assert found.exposures() == []
-        else:
-            assert found.exposed > 0
-            assert found.protected == 0
-        return found
-
-    def holds(self, found, form):
-        """Whether the form was found, where this build is expected to keep it."""
-        return any(form in name for name in found.forms(protected=self.is_hardened))
-
-    def check_waiting(self, pid, secrets, *forms, options=()):
-        wait_until_asleep(pid)
-        found = self.scan(pid, *secrets, options=options)
-        assert [form for form in forms if not self.holds(found, form)] == []
-        assert found.open_keys == set()
 
 
 @pytest.fixture(params=["stock", "hardened"])
@@ -63,10 +31,6 @@ def build(request, harden, hardened):
 
 def site(identity, extra=""):
     return f"server {{ listen @front ssl; {identity.directives()} {extra} }}"
-
-
-def s_client_options(version, key_log):
-    return f"-tls{version.replace('.', '_')}", "-keylogfile", key_log
 
 
 @every_key
