@@ -5,9 +5,6 @@
 // an alternate stack, or while the key was closed over the protected stack.
 #include "signals.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 static struct handler {
     handler_function *function;
     unsigned long mask;
@@ -84,7 +81,7 @@ static bool is_valid(int number) {
 // For handlers that did not come through this file, such as the C library's own.
 void handlers_adopt(int number) {
     struct kernel_action action;
-    if (syscall(SYS_rt_sigaction, number, NULL, &action, sizeof action.mask) != 0 ||
+    if (KERNEL(rt_sigaction, number, NULL, &action, sizeof action.mask) != 0 ||
         !is_function(action.function))
         return;
     if (action.function == signal_entry && !is_our_mask(action.mask))
@@ -93,7 +90,7 @@ void handlers_adopt(int number) {
     action.mask = ALL_SIGNALS;
     if (is_watched(number))
         action.flags |= SA_SIGINFO;
-    syscall(SYS_rt_sigaction, number, &action, NULL, sizeof action.mask);
+    KERNEL(rt_sigaction, number, &action, NULL, sizeof action.mask);
 }
 
 EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old) {

@@ -323,9 +323,9 @@ void *heap_lend(void *bytes, size_t size) {
     struct slot *slot = slot_of((char *)bytes - (offset < LARGEST_SMALL ? offset : 0));
     if (!slot->lent) {
         char *copies = start_of(DOMAINS) + (slot - RECORDS->slots) * SLOT;
-        if (mprotect(copies, 2 * (size_t)SLOT, PROT_READ | PROT_WRITE) != 0)
+        if (KERNEL(mprotect, copies, 2 * (size_t)SLOT, PROT_READ | PROT_WRITE) != 0)
             stop_running("out of memory mappings; raise vm.max_map_count");
-        madvise(copies, 2 * (size_t)SLOT, MADV_NOHUGEPAGE);
+        KERNEL(madvise, copies, 2 * (size_t)SLOT, MADV_NOHUGEPAGE);
         pthread_mutex_lock(&mutex);
         slot->lent = 1;
         pthread_mutex_unlock(&mutex);

@@ -5,7 +5,8 @@
 #define INTERPOSED(X)                                                                              \
     X(free) X(realloc) X(malloc_usable_size) X(fclose) X(pthread_create) X(thrd_create)            \
     X(sigaction) X(signal) X(bsd_signal) X(ssignal) X(sysv_signal) X(__sysv_signal) X(sigset)      \
-    X(longjmp) X(_longjmp) X(siglongjmp) X(__longjmp_chk) X(pthread_sigmask)
+    X(longjmp) X(_longjmp) X(siglongjmp) X(__longjmp_chk) X(pthread_sigmask) X(dlopen)           \
+    X(execv) X(execvp) X(execve) X(execvpe) X(fexecve) X(execveat)
 // clang-format on
 
 #define NEXT_INDEX(name) NEXT_##name,

@@ -16,7 +16,7 @@ char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint) {
     char *start = mmap((void *)hint, *size, PROT_NONE, private_pages, -1, 0);
     if (start == MAP_FAILED)
         stop_starting("cannot reserve address space for protected memory; raise `ulimit -v`");
-    madvise(start, *size, MADV_DONTDUMP);
+    KERNEL(madvise, start, *size, MADV_DONTDUMP);
     return start;
 }
 
@@ -26,11 +26,11 @@ bool pages_protect(enum domain domain, void *start, size_t size) {
 
 bool pages_protect_as(enum domain domain, void *start, size_t size, int protection) {
     int error = errno;
-    if (pkey_mprotect(start, size, protection, sealed.keys[domain]) != 0 ||
-        madvise(start, size, MADV_DONTDUMP) != 0)
+    if (KERNEL(pkey_mprotect, start, size, protection, sealed.keys[domain]) != 0 ||
+        KERNEL(madvise, start, size, MADV_DONTDUMP) != 0)
         return false;
     // A huge page would make each thread's stack and each size class cost 2 MB.
-    madvise(start, size, MADV_NOHUGEPAGE);
+    KERNEL(madvise, start, size, MADV_NOHUGEPAGE);
     errno = error;
     return true;
 }
@@ -38,14 +38,14 @@ bool pages_protect_as(enum domain domain, void *start, size_t size, int protecti
 // Keeps pages out of swap, as far as RLIMIT_MEMLOCK allows.
 void pages_lock(void *start, size_t size) {
     int error = errno;
-    mlock2(start, size, MLOCK_ONFAULT);
+    KERNEL(mlock2, start, size, MLOCK_ONFAULT);
     errno = error;
 }
 
 void pages_release(void *start, size_t size) {
     int error = errno;
-    if (mmap(start, size, PROT_NONE, private_pages | MAP_FIXED, -1, 0) == MAP_FAILED)
+    if (KERNEL(mmap, start, size, PROT_NONE, private_pages | MAP_FIXED, -1, 0) == -1)
         stop_running("cannot discard protected memory; raise vm.max_map_count");
-    madvise(start, size, MADV_DONTDUMP);
+    KERNEL(madvise, start, size, MADV_DONTDUMP);
     errno = error;
 }

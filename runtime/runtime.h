@@ -1,6 +1,7 @@
 // What the runtime's files share.
 #pragma once
 
+#include "kernel_call.h"
 #include "layout.h"
 #include "next.h"
 #include "tables.h"

@@ -1,8 +1,6 @@
 #include "signals.h"
 
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 enum { XSAVE_ALIGNMENT = 64, XSAVE_SOFTWARE_BYTES = 464 };
 
@@ -13,7 +11,7 @@ _Static_assert(SIGTRAP == SIGNAL_TRAP && SIGSEGV == SIGNAL_FAULT, "layout.h");
 
 static void take_default_action(int number, const siginfo_t *info) {
     const unsigned long default_action[4] = {0};
-    syscall(SYS_rt_sigaction, number, default_action, NULL, KERNEL_SIGSET_SIZE);
+    KERNEL(rt_sigaction, number, default_action, NULL, KERNEL_SIGSET_SIZE);
     // A fault happens again on return; a trap, or a signal that was sent, does not.
     if (number != SIGSEGV || info->si_code <= 0 || info->si_code == SI_KERNEL)
         raise(number);
@@ -29,7 +27,7 @@ static void dispatch(int number, siginfo_t *info, ucontext_t *context, bool has_
     unsigned long hidden = number == SIGSEGV ? 0 : mask & 1UL << (SIGSEGV - 1);
     bool was_hidden = hidden && masks_hide(true);
     mask &= ~hidden;
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, KERNEL_SIGSET_SIZE);
+    KERNEL(rt_sigprocmask, SIG_SETMASK, &mask, NULL, KERNEL_SIGSET_SIZE);
     handler_for(number)(number, info, context);
     if (hidden)
         masks_hide(was_hidden);

@@ -18,7 +18,7 @@ static void say_list(const char *format, va_list arguments) {
         if (line[length] < ' ' || line[length] > '~')
             line[length] = '?';
     line[length++] = '\n';
-    while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR) {
+    while (KERNEL(write, STDERR_FILENO, line, length) < 0 && errno == EINTR) {
     }
 }
 

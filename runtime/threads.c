@@ -70,13 +70,12 @@ static void take_stacks(void) {
 
 // A handler may enter the domain first, and the thread must not get a second stack.
 void thread_first_gate(void) {
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
+    const unsigned long all = ~0UL;
+    unsigned long before;
+    KERNEL(rt_sigprocmask, SIG_BLOCK, &all, &before, sizeof all);
     if (!thread.position.tops[CONNECTION])
         take_stacks();
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    KERNEL(rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof all);
 }
 
 // If another destructor enters the domain later, the thread gets a stack and comes here again.

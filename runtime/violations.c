@@ -172,7 +172,7 @@ static int open_log(void) {
 // The program may have closed the descriptor, and used its number for something else.
 static bool is_still_open(void) {
     struct stat now;
-    return fstat(log_file.file, &now) == 0 && now.st_dev == log_file.identity.st_dev &&
+    return KERNEL(fstat, log_file.file, &now) == 0 && now.st_dev == log_file.identity.st_dev &&
            now.st_ino == log_file.identity.st_ino;
 }
 
@@ -184,10 +184,10 @@ void violation_log(const struct fault *fault, bool admitted) {
     compose(&record, fault, admitted);
     bool kept_open = is_still_open();
     int file = kept_open ? log_file.file : open_log();
-    bool written = write(file, record.text, record.length) == (ssize_t)record.length;
+    bool written = KERNEL(write, file, record.text, record.length) == (ssize_t)record.length;
     if (!kept_open && file >= 0)
         close(file);
-    if (!written && write(STDERR_FILENO, record.text, record.length) < 0)
+    if (!written && KERNEL(write, STDERR_FILENO, record.text, record.length) < 0)
         return;
     if (!admitted) {
         describe(fault, record.text, sizeof record.text);
