@@ -1,4 +1,4 @@
-"""Measures hardened nginx and the audit. Exits 1 if a target is missed, 2 on failure."""
+"""Measures hardened servers and the audit. Exits 1 if a target is missed, 2 on failure."""
 
 import argparse
 import os
@@ -9,14 +9,16 @@ import tempfile
 from pathlib import Path
 
 from bench import audit, cpu, exposure, footprint, speed, table
-from bench.servers import Testbed, with_own_libraries
+from bench.servers import ApacheTestbed, Testbed, with_own_libraries
 from tests.support import product
+from tests.support.apache import APACHE, WITH_SSL
 from tests.support.keys import OPENSSL
 from tests.support.nginx import NGINX
 from tests.support.processes import SetupError
 
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
+SCENARIOS += ["apache"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -45,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.aa or arguments.hardened:
         if conflict := excluded.intersection(arguments.scenarios):
             parser.error(f"{min(conflict)!r} needs a fresh output; leave out --aa and --hardened")
-        usual = [name for name in SCENARIOS if name not in {*excluded, "speed", "audit"}]
+        usual = [name for name in SCENARIOS if name not in excluded and name in OF_NGINX]
         arguments.scenarios = arguments.scenarios or usual
     arguments.scenarios = arguments.scenarios or SCENARIOS
     return arguments
@@ -97,6 +99,25 @@ def measure_nginx(arguments: argparse.Namespace, folder: Path) -> list[table.Row
     return rows + hardening_rows
 
 
+def measure_apache(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+    folder.mkdir()
+    module = WITH_SSL[1]
+    stock, hardened = with_own_libraries(APACHE, folder / "stock", module), folder / "apache2"
+    if arguments.aa:
+        hardened = with_own_libraries(APACHE, folder / "again", module)
+    else:
+        progress(f"hardening {APACHE}")
+        footprint.run_harden(product.find_harden(), APACHE, hardened, None, *WITH_SSL)
+    testbed = ApacheTestbed(folder, CURVES[arguments.curve], arguments.tls)
+    testbed.pin_client()
+    rows = []
+    for scenario in cpu.SCENARIOS.values():
+        progress(f"measuring: Apache, {scenario.title}")
+        result = cpu.compare(testbed, stock, hardened, scenario, arguments.pairs, arguments.rounds)
+        rows.append(table.cpu_row(f"Apache, {scenario.title}", result))
+    return rows
+
+
 def measure_speed(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     hardened = OPENSSL if arguments.aa else folder / "openssl"
     if not arguments.aa:
@@ -116,6 +137,8 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
         progress("measuring: audit")
         audit_rows = table.audit_rows(audit.measure(product.find_harden(), folder))
     rows = measure_nginx(arguments, folder) if OF_NGINX.intersection(arguments.scenarios) else []
+    if "apache" in arguments.scenarios:
+        rows += measure_apache(arguments, folder / "apache")
     if "speed" in arguments.scenarios:
         rows += measure_speed(arguments, folder)
     return rows + audit_rows

@@ -109,12 +109,12 @@ def _run_pair(
 
 def _cpu_time(server: Server, work: Callable[[], None]) -> int:
     def total() -> int:
-        # The kernel brings the counter up to date when the worker goes to sleep.
-        processes.wait_until_asleep(server.worker)
-        fields = processes.proc_file(server.worker, "schedstat").split()
-        if not fields:
+        # The kernel brings a counter up to date when its thread goes to sleep.
+        server.wait_until_idle()
+        files = [processes.proc_file(thread, "schedstat") for thread in server.threads]
+        if not files or not all(files):
             raise SetupError(f"/proc/{server.worker}/schedstat: missing; did the worker exit?")
-        return int(fields[0])
+        return sum(int(file.split()[0]) for file in files)
 
     before = total()
     work()
@@ -128,7 +128,7 @@ def _workload(
     def handshakes() -> None:
         for _ in range(scenario.operations):
             connection = clients.connect(server.port, tls)
-            # nginx answers close_notify by closing, which shows that it did all of its part.
+            # A server answers close_notify by closing, which shows that it did all of its part.
             with connection, contextlib.suppress(ssl.SSLEOFError):
                 connection.unwrap()
 
@@ -148,7 +148,7 @@ def _workload(
                     connection.sendall(request)
                 # Reading only afterwards keeps the worker from sleeping between requests, which
                 # would add to both sides and so hide part of the overhead.
-                processes.wait_until_asleep(server.worker, interval=0)
+                server.wait_until_idle(interval=0)
                 for connection in connections:
                     clients.read_response(connection)
 

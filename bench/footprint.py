@@ -68,11 +68,13 @@ def _tree_bytes(pid: int) -> int:
     return own + sum(_tree_bytes(child) for child in processes.children(pid))
 
 
-def run_harden(harden: Path, stock: Path, output: Path, cache: Path | None) -> Cost:
+def run_harden(
+    harden: Path, stock: Path, output: Path, cache: Path | None, *options: str | Path
+) -> Cost:
     """The peak is that of the largest process, or of all together when sampled, if that is more."""
     environment = os.environ | ({"XDG_CACHE_HOME": str(cache)} if cache else {})
     start, peak, next_sample = time.monotonic(), 0, 0.0
-    command = [str(harden), str(stock), "-o", str(output)]
+    command = [str(harden), str(stock), "-o", str(output), *options]
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             elapsed = time.monotonic() - start

@@ -92,6 +92,15 @@ nginx() {
     fi
 }
 
+# Servers that the tests start themselves, so that the packaged services need not run.
+services() {
+    for name; do
+        has dpkg-query && ! is_installed "$name" || continue
+        packages "$name"
+        [[ ! -d /run/systemd/system ]] || as_root systemctl disable --now --quiet "$name"
+    done
+}
+
 python_tools() {
     packages python3 python3-venv
     local wanted stamp=.venv/installed.txt
@@ -116,13 +125,15 @@ for group; do
         packages python3 openssl
         nginx
         ;;
-    bench) packages time wrk ;;
+    bench) packages apache2-bin time wrk ;;
     test)
         packages curl elfutils gdb git
         packages chromium lzip rpm time xz-utils zstd
         has go || packages golang-go
         # Large programs and libraries to remove sequences from.
         packages libllvm14 libnettle8
+        packages apache2-bin
+        services vsftpd opensmtpd
         has node || packages nodejs
         ;;
     lint)

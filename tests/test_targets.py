@@ -26,7 +26,11 @@ def toy(hardened, tmp_path_factory):
 def call(harden, tmp_path):
     def command(*arguments, status=0):
         result = subprocess.run(
-            [harden, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=TRACE_TIMEOUT
+            [harden, *arguments],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=TRACE_TIMEOUT,
         )
         assert result.returncode == status, result.stderr
         return result
@@ -79,7 +83,9 @@ def test_excluding_a_library_leaves_out_its_model(call, toy, tmp_path, glob):
 
 def test_a_secondary_model_that_fails_is_left_out(call, toy, tmp_path):
     (tmp_path / "empty.c").write_text("int nothing(void) { return 0; }")
-    impostors = [build_library(tmp_path / f"lib{n}.so.3", tmp_path / "empty.c") for n in ("ssl", "crypto")]
+    impostors = [
+        build_library(tmp_path / f"lib{n}.so.3", tmp_path / "empty.c") for n in ("ssl", "crypto")
+    ]
     flags = f"-Wl,-rpath,{toy.folder}:{tmp_path}", "-Wl,--no-as-needed", *impostors
     stock = user_of(toy, tmp_path / "stock", *flags)
     result = call(stock, "-o", "out", "--model", toy.model)
@@ -140,7 +146,9 @@ def test_no_link_leads_out_of_a_sysroot(call, toy, tree):
     options = "--model", toy.model, "--sysroot"
     refusal = call("show", "/usr/bin/program", *options, tree, status=2).stderr
     assert "needs the library libtoy.so, which was not found" in refusal
-    assert "absent: is not a folder" in call("show", toy.library, *options, "absent", status=2).stderr
+    assert (
+        "absent: is not a folder" in call("show", toy.library, *options, "absent", status=2).stderr
+    )
 
 
 def test_a_driver_runs_on_the_newer_glibc_of_a_sysroot(call, toy, tree, tmp_path):
@@ -150,7 +158,7 @@ def test_a_driver_runs_on_the_newer_glibc_of_a_sysroot(call, toy, tree, tmp_path
     shutil.copy(SYSTEM / "ld-linux-x86-64.so.2", tree / "lib64")
     libc = (SYSTEM / "libc.so.6").read_bytes()
     # The second is the first one's ELF hash, by which ld.so compares versions first.
-    renamed = {b"GLIBC_2.26\0": b"GLIBC_2.96\0", b"\x86\x91\x96\x06": b"\xf6\x91\x96\x06"}
+    renamed = {b"GLIBC_2.26\0": b"GLIBC_2.96\0", b"\x86\x91\x96\x06": b"\x16\x91\x96\x06"}
     for old, new in renamed.items():
         libc = libc.replace(old, new)
     (tree / "lib/libc.so.6").write_bytes(libc)

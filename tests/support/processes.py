@@ -73,6 +73,11 @@ def wait_until_asleep(pid: int, interval: float = INTERVAL) -> None:
     wait_until(lambda: status(pid, "State") in ("S", *GONE), f"process {pid} to wait", interval)
 
 
+def threads(pid: int) -> list[int]:
+    """Each id serves as a process id in the functions here."""
+    return [int(entry.name) for entry in Path(f"/proc/{pid}/task").glob("*")]
+
+
 def children(parent: int) -> list[int]:
     pids = (int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit())
     return sorted(pid for pid in pids if status(pid, "PPid") == str(parent))
