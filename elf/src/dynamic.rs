@@ -95,7 +95,7 @@ pub(crate) fn relocations(image: &Image) -> Result<Vec<Relocation>, Cause> {
 }
 
 /// In RELR an even word is an address, and an odd one is a bitmap of the 63 words that follow.
-fn unpack(table: &[u8]) -> impl Iterator<Item = Vaddr> {
+pub(crate) fn unpack(table: &[u8]) -> impl Iterator<Item = Vaddr> {
     let mut next = Vaddr(0);
     table.chunks_exact(8).flat_map(move |word| {
         let word = u64_at(word, 0);

@@ -145,6 +145,17 @@ impl Memory {
         Ok(start)
     }
 
+    /// Reserves writable pages that the file does not store.
+    pub fn allocate_zeros(&mut self, size: u64) -> Outcome<Vaddr> {
+        if size >= LARGEST_SECTION {
+            return refuse(format!("a section of {size} bytes is too large"));
+        }
+        let start = self.allocate(abi::PF_R | abi::PF_W, 0, PAGE_SIZE)?;
+        let index = self.loads.len() - 1;
+        self.loads[index].zeros = size;
+        Ok(start)
+    }
+
     /// How far a segment can grow within its last page.
     pub fn page_room_after(&self, index: usize) -> u64 {
         let load = &self.loads[index];

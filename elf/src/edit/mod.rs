@@ -5,6 +5,7 @@
 //! points at those tables, so they slide within the space that they already fill, and only what no
 //! longer fits moves out.
 
+mod data;
 mod dynamic;
 mod header_room;
 mod layout;
@@ -15,6 +16,7 @@ mod sections;
 mod split;
 mod symbols;
 mod tables;
+mod tls;
 mod unwind;
 
 use std::ops::Range;
@@ -49,6 +51,7 @@ pub struct Editor<'a> {
     frame_index: Option<FrameIndex>,
     new_frames: gimli::write::FrameTable,
     no_execute: Vec<Range<Vaddr>>,
+    tls_front: tls::Front,
 }
 
 type Outcome<T = ()> = Result<T, Cause>;
@@ -75,6 +78,7 @@ impl<'a> Editor<'a> {
             frame_index: FrameIndex::of(image),
             new_frames: Default::default(),
             no_execute: Vec::new(),
+            tls_front: Default::default(),
         };
         editor.lift_tables().map_err(named)?;
         editor.original_end = editor.memory.end();
@@ -193,6 +197,7 @@ impl<'a> Editor<'a> {
         self.attempt(|editor| {
             editor.split_segments()?;
             editor.unstore_zeros();
+            editor.place_tls()?;
             let old_dynamic = editor.place_dynamic()?;
             editor.place_frames()?;
             editor.place_tables()?;

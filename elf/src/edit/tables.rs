@@ -96,7 +96,12 @@ impl Editor<'_> {
             .read(old.start, (old.end - old.start) as usize)
             .filter(|b| !b.is_empty())?;
         let inside = |start: Vaddr, size: u64| old.contains(&start) && size <= old.end - start;
-        let sections = self.sections.overlapping(old);
+        let mut sections = self.sections.overlapping(old);
+        // With packed relocations `.rela.dyn` may be empty, and must not end up inside a table.
+        sections.extend(self.sections.entries.iter().position(|entry| {
+            let header = &entry.header;
+            header.kind == abi::SHT_RELA && header.size == 0 && header.vaddr == old.start
+        }));
         let headers = || {
             sections
                 .iter()

@@ -5,4 +5,5 @@ mod reading;
 mod resolving;
 mod shapes;
 mod support;
+mod thread_local;
 mod unwinding;
