@@ -1,4 +1,4 @@
-use harden_build::{compile, run};
+use harden_build::{compile, run, sources};
 
 fn main() {
     run(
@@ -11,5 +11,15 @@ fn main() {
             "-Wl,-z,now,-z,relro,-z,nodelete,-z,defs",
         ]),
         "a C compiler and the C library's headers",
+    );
+    // The `system` files are about a C library in a file of its own.
+    let shared = sources(".").into_iter();
+    run(
+        compile("static", "embedded.so")
+            .args(shared.filter(|path| !path.to_string_lossy().starts_with("./system")))
+            .args(["-shared", "-nostdlib", "-lgcc_eh", "-lgcc"])
+            .arg("-Wl,--version-script=static/exports.map,--gc-sections,-Bsymbolic")
+            .arg("-Wl,-z,now,-z,relro,-z,separate-code,-z,defs"),
+        "a C compiler, and a definition in static/ for each C library function that it uses",
     );
 }

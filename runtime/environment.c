@@ -4,7 +4,6 @@
 // variable with the domain closed, and only the value needs it open.
 #include "own.h"
 
-#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -38,6 +37,4 @@ void environment_start(void) {
         for (char **entry = environ; entry && *entry; entry++)
             if (!strncmp(*entry, name, length) && (*entry)[length] == '=')
                 move_value(entry, length + 1);
-    if (sealed.own->reads_secret_input)
-        setvbuf(stdin, NULL, _IONBF, 0);
 }

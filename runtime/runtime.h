@@ -160,6 +160,7 @@ void allocator_start(void);
 void threads_start(void);
 void log_start(void);
 void system_start(void);
+void system_input_start(void);
 
 // threads.c
 void thread_first_gate(void);

@@ -93,6 +93,7 @@ __attribute__((constructor)) static void start(void) {
     log_start();
     pools_start();
     environment_start();
+    system_input_start();
     if (mprotect(&sealed, sizeof sealed, PROT_READ) != 0)
         stop_starting("cannot seal the runtime's settings");
     system_start();

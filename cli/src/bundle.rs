@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use harden_analysis::linked::is_static;
 use harden_analysis::{digest, shown};
 use harden_elf::Image;
 use harden_gadget_check::verify::{self, Check, Subject, Verdict, fingerprint};
@@ -60,7 +61,7 @@ pub fn verify(named: &Image) -> Result<Vec<(PathBuf, Verdict)>> {
     if !folder.join(MANIFEST).try_exists().unwrap_or(true) {
         return Ok(vec![(folder.join(MANIFEST), missing())]);
     }
-    let manifest = Manifest::open(&folder)?;
+    let manifest = Manifest::open(&folder, is_static(named))?;
     let runtime = read(&folder.join(SONAME))?;
     let mut verdicts = Vec::new();
     for file in &manifest.files {
@@ -101,11 +102,11 @@ fn read(path: &Path) -> Result<Option<Vec<u8>>> {
 }
 
 impl Manifest {
-    fn open(folder: &Path) -> Result<Self> {
+    fn open(folder: &Path, holds_runtime: bool) -> Result<Self> {
         let manifest: Self = serde_json::from_value(serde_json::to_value(Report::open(folder)?)?)?;
         let lists = |name: Option<&str>| manifest.files.iter().any(|f| f.name.as_deref() == name);
         ensure!(
-            lists(None) && lists(Some(SONAME)),
+            lists(None) && (holds_runtime || lists(Some(SONAME))),
             "{}: does not list the output's files; harden the original again",
             shown(&folder.join(MANIFEST))
         );

@@ -140,6 +140,7 @@ fn plan_id(
         &serde_json::to_vec(&(&log.violations, logs_violations))?,
         models.as_bytes(),
         harden_runtime::LIBRARY,
+        harden_runtime::embedded::LIBRARY,
         env!("CARGO_PKG_VERSION").as_bytes(),
     ];
     Ok(digest(parts.map(digest).concat().as_bytes())[..PLAN_ID_SIZE].to_owned())

@@ -1,5 +1,6 @@
 //! What runs inside a hardened process, and the tables that it reads.
 
+pub mod embedded;
 pub mod tables;
 
 /// The runtime as built, without tables.

@@ -12,6 +12,8 @@ const INTERNAL_SIGNALS: u64 = 0x1_8000_0000;
 const FORK_FLAGS: i32 = libc::CLONE_CHILD_SETTID | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
 /// The upper half of every `FILE`'s first field.
 const STREAM_MAGIC: [u8; 2] = 0xfbad_u16.to_le_bytes();
+/// Marks the exceptions of C++.
+const CXX_EXCEPTION_CLASS: u64 = u64::from_be_bytes(*b"GNUCC++\0");
 /// Where a `jmp_buf` has the program counter.
 const SAVED_RIP: i64 = 0x38;
 /// No wrapper of a system call, nor `malloc_usable_size`, has more instructions.
@@ -86,6 +88,7 @@ fn wrappers(survey: &Survey, found: &mut Functions) {
     };
     let short = |number| survey.most_called(making(number).filter(|f| f.instructions < SHORT));
     found.mmap = survey.most_called(making(libc::SYS_mmap).filter(|f| f.has(0xfff)));
+    found.errno = survey.at(found.mmap).and_then(|f| f.thread_store);
     found.munmap = short(libc::SYS_munmap);
     found.mremap = short(libc::SYS_mremap);
     found.sigaction = only(making(libc::SYS_rt_sigaction).filter(|f| f.has(SA_RESTORER)));
@@ -124,6 +127,14 @@ fn processes(survey: &Survey, found: &mut Functions) {
     found.fork = only(all().filter(|f| makes(f, libc::SYS_clone) && f.has(FORK_FLAGS as u64)));
     found.start_thread =
         only(all().filter(|f| makes(f, libc::SYS_exit) && makes(f, libc::SYS_set_robust_list)));
+    found.has_threads = all().any(|f| makes(f, libc::SYS_exit) && f.calls_pointer && f.system_calls.len() > 2);
+    found.vfork = only(all().filter(|f| f.only_makes(libc::SYS_vfork) && f.callees.is_empty()));
+    // The function that starts the thread may be inlined in the one that maps its stack.
+    let is_start = |at: &Vaddr| Some(*at) == found.start_thread;
+    let starter = only(all().filter(|f| f.addresses.iter().any(is_start)));
+    let maps = |f: &Traits| f.calls(found.mmap);
+    let is_outer = survey.at(starter).is_some_and(maps) || survey.callees(starter).any(maps);
+    found.pthread_create = if is_outer { starter } else { only(survey.callers(starter)) };
     // It calls the destructors of thread-specific data, in blocks of 32, and frees the blocks.
     found.end_thread = only(
         (survey.callees(found.start_thread))
@@ -143,4 +154,12 @@ fn unwinder(survey: &Survey, found: &mut Functions) {
     let others = installing().filter(|f| !f.calls_pointer && !f.calls(raise));
     found.unwind_resume = survey.most_called(others);
     found.unwind_raise = raise;
+    found.unwind_rethrow = only(installing().filter(|f| f.calls(raise)));
+    // If nothing catches an exception, `__cxa_throw` ends with these two calls.
+    let mut throwers = survey.callers(raise).filter(|f| f.has(CXX_EXCEPTION_CLASS) || survey.callees(Some(f.entry)).any(|f| f.has(CXX_EXCEPTION_CLASS)));
+    let thrower = throwers.next().and_then(|f| survey.cfg.function_at(f.entry));
+    let branches = thrower.map_or(&[][..], |f| survey.cfg.branches_in(f));
+    let targets = branches.iter().map(|branch| survey.cfg.resolve(branch.target));
+    let mut after = targets.skip_while(|target| *target != raise).skip(1).flatten();
+    (found.begin_catch, found.terminate) = (after.next(), after.next());
 }

@@ -5,8 +5,18 @@
 mod glibc;
 mod traits;
 
+use anyhow::{Result, bail, ensure};
 use harden_cfg::Cfg;
 use harden_elf::{Image, Vaddr, abi};
+
+use crate::shown;
+
+/// What glibc links into every program, and into one that can start threads. A protected pointer
+/// or a signal that went past one of these would crash the program.
+const ALWAYS: &[&str] = &[
+    "malloc", "calloc", "realloc", "free", "malloc_usable_size", "mmap", "sigaction", "__sigsetjmp",
+];
+const THREADS: &[&str] = &["pthread_create", "__nptl_deallocate_tsd"];
 
 /// Whether this is a program that runs without ld.so.
 pub fn is_static(image: &Image) -> bool {
@@ -22,6 +32,10 @@ macro_rules! functions {
         #[derive(Clone, Debug, Default, PartialEq, Eq)]
         pub struct Functions {
             $($(#[$doc])* pub $field: Option<Vaddr>,)*
+            /// Where `errno` is, from the thread pointer.
+            pub errno: Option<i32>,
+            /// Whether any code looks like the start of a thread, recognised or not.
+            pub has_threads: bool,
         }
 
         impl Functions {
@@ -63,6 +77,8 @@ functions! {
     setjmp: "__sigsetjmp" = ["__sigsetjmp"],
     /// The part of `fork` that makes the system call.
     fork: "_Fork" = ["_Fork"],
+    vfork: "vfork" = ["__vfork"],
+    pthread_create: "pthread_create" = ["__pthread_create_2_1"],
     /// The first function of a new thread. It never returns.
     start_thread: "start_thread" = ["start_thread"],
     /// Runs the destructors of a thread's specific data as it ends.
@@ -71,6 +87,9 @@ functions! {
     init_first: "__libc_init_first" = ["__libc_init_first"],
     unwind_resume: "_Unwind_Resume" = ["_Unwind_Resume"],
     unwind_raise: "_Unwind_RaiseException" = ["_Unwind_RaiseException"],
+    unwind_rethrow: "_Unwind_Resume_or_Rethrow" = ["_Unwind_Resume_or_Rethrow"],
+    begin_catch: "__cxa_begin_catch" = ["__cxa_begin_catch"],
+    terminate: "_ZSt9terminatev" = ["_ZSt9terminatev"],
 }
 
 /// The first of these names that exactly one function has.
@@ -97,6 +116,27 @@ impl Functions {
         match found.init_first {
             Some(_) => found,
             None => Self::default(),
+        }
+    }
+
+    /// Fails unless the runtime can be put into `image`, and gives the offset of `errno`.
+    pub fn check(&self, image: &Image) -> Result<i32> {
+        let file = shown(image.path());
+        ensure!(
+            self.init_first.is_some(),
+            "{file}: is statically linked, and not with glibc (as with musl, or Go without cgo), \
+             so the runtime cannot start in it; link it with glibc"
+        );
+        let for_threads = THREADS.iter().filter(|_| self.has_threads);
+        let mut needed = ALWAYS.iter().chain(for_threads);
+        let missing = needed.find(|name| self.entry_of(name).is_none()).copied();
+        match (missing, self.errno) {
+            (None, Some(errno)) => Ok(errno),
+            _ => bail!(
+                "{file}: is statically linked, and glibc's {} was not recognised in it; \
+                 leave its symbols in, or link it dynamically",
+                missing.unwrap_or("errno")
+            ),
         }
     }
 

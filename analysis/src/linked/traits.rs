@@ -22,6 +22,8 @@ pub struct Traits {
     pub argument_fields: BTreeSet<i64>,
     /// Those of its callees that return, which leaves out the reporting of failed checks.
     pub callees: Vec<Vaddr>,
+    /// The last thread-local variable that it writes, from the thread pointer.
+    pub thread_store: Option<i32>,
     pub calls_pointer: bool,
     pub reads_global_word: bool,
     pub mangles_pointers: bool,
@@ -61,6 +63,14 @@ impl Traits {
                         Some(value) => known.insert(written, value),
                         None => known.remove(&written),
                     };
+                }
+                Mnemonic::Mov if instruction.segment_prefix() == Register::FS => {
+                    let base = match instruction.memory_base() {
+                        Register::None => Some(0),
+                        register => known.get(&register).copied(),
+                    };
+                    let offset = base.map(|at: u64| at.wrapping_add(instruction.memory_displacement64()));
+                    traits.thread_store = offset.map(|at| at as i32).or(traits.thread_store);
                 }
                 Mnemonic::Cmp | Mnemonic::Test => {}
                 _ => drop(known.remove(&written)),

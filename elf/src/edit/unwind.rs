@@ -84,6 +84,11 @@ impl Editor<'_> {
         })
     }
 
+    /// Indexes the FDEs of added code, which lie in an added section at `at`.
+    pub fn adopt_unwind(&mut self, records: &[u8], at: Vaddr) -> Result<(), Error> {
+        self.attempt(|editor| editor.index_frames(records, at))
+    }
+
     pub(super) fn place_frames(&mut self) -> Outcome {
         if self.new_frames.fde_count() > 0 {
             let size = self.encode_frames(self.memory.end())?.len() as u64;
@@ -200,7 +205,7 @@ impl Editor<'_> {
         index.entries.extend(added.iter().map(|(entry, _)| entry));
         index.entries.sort();
         self.frame_index = Some(index);
-        if !has_index {
+        if !has_index && self.table(Role::FrameIndex).is_none() {
             let section = sections::allocated(".eh_frame_hdr", abi::SHT_PROGBITS, 0, 4);
             self.add_table(Role::FrameIndex, abi::PT_GNU_EH_FRAME, section, Vec::new());
         }

@@ -1,5 +1,6 @@
 //! Checks every WRPKRU and XRSTOR sequence that a file has.
 
+use super::embedded::Embedded;
 use super::loaded::Loaded;
 use super::plan::Membership;
 use super::{Check, Verdict, shapes, template};
@@ -11,9 +12,12 @@ pub fn check(
     file: &Loaded,
     findings: &[Finding],
     membership: Option<&Membership>,
+    embedded: Option<&Embedded>,
     verdict: &mut Verdict,
 ) {
-    let mut first_mask = None;
+    // A runtime inside the file has sealed values of its own.
+    let mut first_masks = [None; 2];
+    let part_of = |at| usize::from(embedded.is_some_and(|runtime| runtime.range.contains(&at)));
     for finding in findings {
         let (at, kind) = (finding.vaddr, finding.kind);
         if !finding.safe {
@@ -24,13 +28,14 @@ pub fn check(
             verdict.gates += 1;
             // Outside a plan, the gate is the program's own, and its shape its author's choice.
             if membership.is_some()
-                && let Err(cause) = check_gate(file, at, &mut first_mask)
+                && let Err(cause) = check_gate(file, at, &mut first_masks[part_of(at)])
             {
                 verdict.fail_at(Check::Gate, at, cause);
             }
         }
     }
-    if membership.is_some_and(Membership::is_runtime) && verdict.gates == 0 {
+    let has_runtime = embedded.is_some() || membership.is_some_and(Membership::is_runtime);
+    if has_runtime && verdict.gates == 0 {
         verdict.fail(Check::Gate, "the runtime has no gate");
     }
 }

@@ -7,6 +7,7 @@
 
 mod dynamic;
 mod edits;
+mod embedded;
 mod equivalence;
 mod fingerprint;
 mod gates;
@@ -26,6 +27,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use embedded::Embedded;
 pub use fingerprint::fingerprint;
 use loaded::Loaded;
 use plan::Membership;
@@ -120,11 +122,16 @@ pub fn verify(subject: Subject) -> Result<Verdict, Error> {
     let mut file = Loaded::parse(subject.bytes)?;
     let stock = subject.stock.map(Loaded::parse).transpose()?;
     let membership = Membership::of(&file)?;
+    let embedded = Embedded::of(&file)?;
+    let runtime = embedded.as_ref().map(|_| subject.bytes).or(subject.runtime);
 
-    gates::check(&file, &findings, membership.as_ref(), &mut verdict);
+    gates::check(&file, &findings, membership.as_ref(), embedded.as_ref(), &mut verdict);
+    if let Some(embedded) = &embedded {
+        embedded.check_and_remove(&mut file, &mut verdict);
+    }
     edits::check_and_undo(&mut file, stock.as_ref(), &mut verdict)?;
     let stubs = membership.map_or_else(Default::default, |own| {
-        stubs::check(&file, &own, subject.runtime, &mut verdict)
+        stubs::check(&file, &own, runtime, &mut verdict)
     });
     if let Some(stock) = &stock {
         stock::check(&file, stock, &stubs, &mut verdict);

@@ -3,6 +3,7 @@
 //! `runtime/tables.h` defines both.
 
 use super::Error;
+use super::embedded::Embedded;
 use super::loaded::Loaded;
 use super::record::number;
 
@@ -62,7 +63,8 @@ impl<'a> Membership<'a> {
     pub fn gates(&self, runtime: &[u8]) -> Option<Vec<Gate>> {
         let runtime = Loaded::parse(runtime).ok()?;
         let theirs = Membership::of(&runtime).ok()??;
-        let (0, tables) = theirs.image.filter(|_| theirs.plan == self.plan)? else {
+        let embedded = Embedded::of(&runtime).ok()?.map(|own| (0, own.tables));
+        let (0, tables) = (embedded.or(theirs.image)).filter(|_| theirs.plan == self.plan)? else {
             return None;
         };
         let count = |index: usize| {

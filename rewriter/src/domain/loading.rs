@@ -40,8 +40,11 @@ pub fn load_bundle(editor: &mut Editor, target: &Target, folder: &str) -> Result
     Ok(())
 }
 
-/// The folder, relative to a hardened file, from which it loads the runtime.
+/// The folder, relative to a hardened file, that has its manifest and what it loads.
 pub fn libraries_folder(hardened: &Image) -> Option<&str> {
+    if let Some(folder) = hardened.version_note(harden_runtime::embedded::FOLDER_NOTE_PREFIX) {
+        return Some(folder);
+    }
     hardened.needed().iter().find_map(|name| {
         let folder = name.strip_prefix("$ORIGIN/")?.strip_suffix(SONAME)?;
         Some(folder.trim_end_matches('/'))

@@ -1,6 +1,7 @@
 //! Builds the hardened files: the domain's libraries, the runtime, and the program that loads them.
 
 mod calls;
+pub mod embed;
 mod library;
 mod loading;
 mod runs;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use harden_analysis::plan::{self, Next};
 use harden_analysis::{Plan, Target, shown};
 use harden_cfg::FrameBase;
-use harden_elf::{Access, Editor, Image, PAGE_SIZE};
+use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 use harden_runtime::tables::{self, Edge, Fact, Frame, Gate, Permit, Shortcut, Tables};
 use harden_runtime::{LIBRARY, SONAME};
 
@@ -107,13 +107,22 @@ pub fn tables(
 
 /// The last pass is left out: the runtime's gates are WRPKRU instructions, and tables are not code.
 pub fn with_tables(target: &Target, tables: &Tables, plan_id: &str) -> Result<Output> {
+    Ok(Output {
+        name: Some(SONAME.to_owned()),
+        bytes: add_tables(LIBRARY, &target.input, tables, plan_id)?.0,
+        fixes: Vec::new(),
+    })
+}
+
+/// Returns the new file, and where the tables are in it.
+pub fn add_tables(library: &[u8], input: &Image, tables: &Tables, plan_id: &str) -> Result<(Vec<u8>, Vaddr)> {
     let bytes = tables.encode().with_context(|| {
         format!(
             "{}: the plan does not fit the runtime's tables; see the limits in docs/models.md",
-            shown(target.input.path())
+            shown(input.path())
         )
     })?;
-    let image = Image::parse(Path::new(SONAME), LIBRARY.to_vec())?;
+    let image = Image::parse(Path::new(SONAME), library.to_vec())?;
     let mut editor = Editor::new(&image)?;
     let at = editor.add_section(
         ".harden.tables",
@@ -123,9 +132,5 @@ pub fn with_tables(target: &Target, tables: &Tables, plan_id: &str) -> Result<Ou
     )?;
     editor.patch(at, &bytes)?;
     editor.add_version_note(&harden_runtime::note(plan_id, 0, at.0))?;
-    Ok(Output {
-        name: Some(SONAME.to_owned()),
-        bytes: editor.finish()?,
-        fixes: Vec::new(),
-    })
+    Ok((editor.finish()?, at))
 }

@@ -94,6 +94,11 @@ pub fn remove_gadgets_except(image: &Image, gates: &[Vaddr]) -> Result<Degadgete
     }
 }
 
+pub(crate) fn wrpkru_sequences(image: &Image) -> impl Iterator<Item = Vaddr> {
+    let all = sequence::find(image).into_iter();
+    all.filter(|one| one.kind == Kind::Wrpkru).map(|one| one.at)
+}
+
 fn plan(image: &Image, found: &[Sequence], spared: &[Sequence]) -> Result<Changes, Error> {
     let mut changes = Changes::default();
     let mut near_code = Vec::new();

@@ -109,7 +109,7 @@ pub struct Tables {
     pub own: Own,
 }
 
-fn name(text: &str, size: usize) -> Option<Vec<u8>> {
+pub(crate) fn name(text: &str, size: usize) -> Option<Vec<u8>> {
     let mut bytes = text.as_bytes().to_vec();
     (bytes.len() < size).then(|| {
         bytes.resize(size, 0);

@@ -1,0 +1,53 @@
+// None of these uses a vector register, so none leaves a secret in one. The barriers keep the
+// compiler from turning a loop into a call of the function that it is in.
+#include <stdlib.h>
+#include <string.h>
+
+#define BARRIER() __asm__ volatile("" ::: "memory")
+
+void *memcpy(void *to, const void *from, size_t size) {
+    void *next = to;
+    __asm__ volatile("rep movsb" : "+D"(next), "+S"(from), "+c"(size) : : "memory");
+    return to;
+}
+
+void *memset(void *to, int byte, size_t size) {
+    void *next = to;
+    __asm__ volatile("rep stosb" : "+D"(next), "+c"(size) : "a"(byte) : "memory");
+    return to;
+}
+
+void explicit_bzero(void *to, size_t size) {
+    memset(to, 0, size);
+    BARRIER();
+}
+
+size_t strlen(const char *text) {
+    size_t length = 0;
+    for (; text[length]; length++)
+        BARRIER();
+    return length;
+}
+
+int strncmp(const char *first, const char *second, size_t most) {
+    for (; most && *first && *first == *second; first++, second++, most--)
+        BARRIER();
+    return most ? (unsigned char)*first - (unsigned char)*second : 0;
+}
+
+int strcmp(const char *first, const char *second) {
+    return strncmp(first, second, strlen(first) + 1);
+}
+
+char *strchr(const char *text, int wanted) {
+    for (; *text && *text != (char)wanted; text++)
+        BARRIER();
+    return *text == (char)wanted ? (char *)text : NULL;
+}
+
+char *strrchr(const char *text, int wanted) {
+    for (size_t i = strlen(text) + 1; i-- > 0;)
+        if (text[i] == (char)wanted)
+            return (char *)text + i;
+    return NULL;
+}
