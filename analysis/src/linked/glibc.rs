@@ -127,14 +127,19 @@ fn processes(survey: &Survey, found: &mut Functions) {
     found.fork = only(all().filter(|f| makes(f, libc::SYS_clone) && f.has(FORK_FLAGS as u64)));
     found.start_thread =
         only(all().filter(|f| makes(f, libc::SYS_exit) && makes(f, libc::SYS_set_robust_list)));
-    found.has_threads = all().any(|f| makes(f, libc::SYS_exit) && f.calls_pointer && f.system_calls.len() > 2);
+    found.has_threads =
+        all().any(|f| makes(f, libc::SYS_exit) && f.calls_pointer && f.system_calls.len() > 2);
     found.vfork = only(all().filter(|f| f.only_makes(libc::SYS_vfork) && f.callees.is_empty()));
     // The function that starts the thread may be inlined in the one that maps its stack.
     let is_start = |at: &Vaddr| Some(*at) == found.start_thread;
     let starter = only(all().filter(|f| f.addresses.iter().any(is_start)));
     let maps = |f: &Traits| f.calls(found.mmap);
     let is_outer = survey.at(starter).is_some_and(maps) || survey.callees(starter).any(maps);
-    found.pthread_create = if is_outer { starter } else { only(survey.callers(starter)) };
+    found.pthread_create = if is_outer {
+        starter
+    } else {
+        only(survey.callers(starter))
+    };
     // It calls the destructors of thread-specific data, in blocks of 32, and frees the blocks.
     found.end_thread = only(
         (survey.callees(found.start_thread))
@@ -156,10 +161,22 @@ fn unwinder(survey: &Survey, found: &mut Functions) {
     found.unwind_raise = raise;
     found.unwind_rethrow = only(installing().filter(|f| f.calls(raise)));
     // If nothing catches an exception, `__cxa_throw` ends with these two calls.
-    let mut throwers = survey.callers(raise).filter(|f| f.has(CXX_EXCEPTION_CLASS) || survey.callees(Some(f.entry)).any(|f| f.has(CXX_EXCEPTION_CLASS)));
-    let thrower = throwers.next().and_then(|f| survey.cfg.function_at(f.entry));
+    let mut throwers = survey.callers(raise).filter(|f| {
+        f.has(CXX_EXCEPTION_CLASS)
+            || survey
+                .callees(Some(f.entry))
+                .any(|f| f.has(CXX_EXCEPTION_CLASS))
+    });
+    let thrower = throwers
+        .next()
+        .and_then(|f| survey.cfg.function_at(f.entry));
     let branches = thrower.map_or(&[][..], |f| survey.cfg.branches_in(f));
-    let targets = branches.iter().map(|branch| survey.cfg.resolve(branch.target));
-    let mut after = targets.skip_while(|target| *target != raise).skip(1).flatten();
+    let targets = branches
+        .iter()
+        .map(|branch| survey.cfg.resolve(branch.target));
+    let mut after = targets
+        .skip_while(|target| *target != raise)
+        .skip(1)
+        .flatten();
     (found.begin_catch, found.terminate) = (after.next(), after.next());
 }

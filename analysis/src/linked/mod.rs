@@ -14,7 +14,14 @@ use crate::shown;
 /// What glibc links into every program, and into one that can start threads. A protected pointer
 /// or a signal that went past one of these would crash the program.
 const ALWAYS: &[&str] = &[
-    "malloc", "calloc", "realloc", "free", "malloc_usable_size", "mmap", "sigaction", "__sigsetjmp",
+    "malloc",
+    "calloc",
+    "realloc",
+    "free",
+    "malloc_usable_size",
+    "mmap",
+    "sigaction",
+    "__sigsetjmp",
 ];
 const THREADS: &[&str] = &["pthread_create", "__nptl_deallocate_tsd"];
 

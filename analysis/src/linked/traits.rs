@@ -69,7 +69,8 @@ impl Traits {
                         Register::None => Some(0),
                         register => known.get(&register).copied(),
                     };
-                    let offset = base.map(|at: u64| at.wrapping_add(instruction.memory_displacement64()));
+                    let offset =
+                        base.map(|at: u64| at.wrapping_add(instruction.memory_displacement64()));
                     traits.thread_store = offset.map(|at| at as i32).or(traits.thread_store);
                 }
                 Mnemonic::Cmp | Mnemonic::Test => {}

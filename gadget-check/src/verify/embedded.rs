@@ -11,7 +11,12 @@ const NOP: u8 = 0x90;
 
 /// What stands before the moved first instructions of a function, where the flags are free.
 const HOOKS: [&[&str]; 2] = [
-    &["?nop", "cmp byte ptr [{started}], 0x0", "?nop", "jnz {hook}"],
+    &[
+        "?nop",
+        "cmp byte ptr [{started}], 0x0",
+        "?nop",
+        "jnz {hook}",
+    ],
     &["?nop", "cmp byte ptr [{started}], 0x0", "?nop", "jz {hook}"],
 ];
 
@@ -40,7 +45,9 @@ impl Embedded {
     /// Leaves the file as it would be with the runtime beside it, for the other checks.
     pub fn check_and_remove(&self, file: &mut Loaded, verdict: &mut Verdict) {
         for &at in &self.hooks {
-            let hook = HOOKS.iter().find_map(|shape| template::matches(file, at, shape));
+            let hook = HOOKS
+                .iter()
+                .find_map(|shape| template::matches(file, at, shape));
             let hook = hook.filter(|hook| {
                 let inside = |name| hook.get(name).filter(|at| self.range.contains(at));
                 inside("started").is_some_and(|at| file.is_data(at))
@@ -51,9 +58,8 @@ impl Embedded {
                 None => verdict.fail_at(Check::Stub, at, "this hook does not lead to the runtime"),
             }
         }
-        let is_runtime = |start: u64, size: u64| {
-            self.range.contains(&start) && size <= self.range.end - start
-        };
+        let is_runtime =
+            |start: u64, size: u64| self.range.contains(&start) && size <= self.range.end - start;
         (file.segments).retain(|s| !(s.is_executable() && is_runtime(s.vaddr, s.size)));
     }
 }

@@ -125,7 +125,13 @@ pub fn verify(subject: Subject) -> Result<Verdict, Error> {
     let embedded = Embedded::of(&file)?;
     let runtime = embedded.as_ref().map(|_| subject.bytes).or(subject.runtime);
 
-    gates::check(&file, &findings, membership.as_ref(), embedded.as_ref(), &mut verdict);
+    gates::check(
+        &file,
+        &findings,
+        membership.as_ref(),
+        embedded.as_ref(),
+        &mut verdict,
+    );
     if let Some(embedded) = &embedded {
         embedded.check_and_remove(&mut file, &mut verdict);
     }

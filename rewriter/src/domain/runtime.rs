@@ -115,7 +115,12 @@ pub fn with_tables(target: &Target, tables: &Tables, plan_id: &str) -> Result<Ou
 }
 
 /// Returns the new file, and where the tables are in it.
-pub fn add_tables(library: &[u8], input: &Image, tables: &Tables, plan_id: &str) -> Result<(Vec<u8>, Vaddr)> {
+pub fn add_tables(
+    library: &[u8],
+    input: &Image,
+    tables: &Tables,
+    plan_id: &str,
+) -> Result<(Vec<u8>, Vaddr)> {
     let bytes = tables.encode().with_context(|| {
         format!(
             "{}: the plan does not fit the runtime's tables; see the limits in docs/models.md",

@@ -41,8 +41,17 @@ pub fn add(image: &Image, functions: &Functions, runtime: &Placed) -> Result<(Im
             continue;
         };
         let has_landing_pad = image.read(entry, ENDBR64.len()) == Some(&ENDBR64);
-        let at = entry + if has_landing_pad { ENDBR64.len() as u64 } else { 0 };
-        let condition = if export == START { Code::Je_rel32_64 } else { Code::Jne_rel32_64 };
+        let at = entry
+            + if has_landing_pad {
+                ENDBR64.len() as u64
+            } else {
+                0
+            };
+        let condition = if export == START {
+            Code::Je_rel32_64
+        } else {
+            Code::Jne_rel32_64
+        };
         let jump = Instruction::with_branch(condition, runtime.export(export)?.0)?;
         wanted.insert(at, (name, jump));
     }
@@ -55,7 +64,14 @@ pub fn add(image: &Image, functions: &Functions, runtime: &Placed) -> Result<(Im
             stub.emit(Instruction::with2(Code::Cmp_rm8_imm8, started, 0).ok()?)?;
             stub.emit(jump)?;
             let original = stub.end();
-            hooks.borrow_mut().insert(at, Hook { name, test, original });
+            hooks.borrow_mut().insert(
+                at,
+                Hook {
+                    name,
+                    test,
+                    original,
+                },
+            );
         }
         Some(())
     };
@@ -68,10 +84,15 @@ pub fn add(image: &Image, functions: &Functions, runtime: &Placed) -> Result<(Im
             let first = instructions_over(image, &cfg, at..at + 1).pop();
             (first.and_then(|first| mover.relocate(&first))).with_context(|| {
                 let file = shown(image.path());
-                format!("{file}: there is no room for a hook on {name} at {at}; link it dynamically")
+                format!(
+                    "{file}: there is no room for a hook on {name} at {at}; link it dynamically"
+                )
             })?;
         }
     }
     let bytes = Changes::of_mover(mover, base).write(image)?;
-    Ok((Image::parse(image.path(), bytes)?, hooks.take().into_values().collect()))
+    Ok((
+        Image::parse(image.path(), bytes)?,
+        hooks.take().into_values().collect(),
+    ))
 }

@@ -9,6 +9,8 @@
 
 mod hooks;
 mod segments;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
@@ -55,7 +57,8 @@ pub fn runtime(
     );
     // The runtime's folder is the program's own, and not one below it.
     tables.log = (tables.log).map(|log| log.strip_prefix(b"../").unwrap_or(&log).to_vec());
-    let (library, tables) = runtime::add_tables(embedded::LIBRARY, stock, &tables, settings.plan_id)?;
+    let (library, tables) =
+        runtime::add_tables(embedded::LIBRARY, stock, &tables, settings.plan_id)?;
     let library = Image::parse(Path::new(harden_runtime::SONAME), library)?;
 
     let gated = Image::parse(stock.path(), program.bytes)?;

@@ -11,12 +11,20 @@ pub fn add(editor: &mut Editor, runtime: &Image) -> Result<Range<Vaddr>> {
     let mut start = None;
     let mut filled = 0;
     for (index, load) in loads.iter().enumerate() {
-        let next_page = loads.get(index + 1).map(|next| next.vaddr.0 / PAGE_SIZE * PAGE_SIZE);
-        let end = next_page.unwrap_or(load.end().align_up(PAGE_SIZE).0);
-        let stored_end = (load.vaddr + load.file_size).align_up(PAGE_SIZE).0.min(end);
+        let next_page = loads
+            .get(index + 1)
+            .map(|next| next.vaddr.0 / PAGE_SIZE * PAGE_SIZE);
+        let end = next_page.unwrap_or(load.end().0.next_multiple_of(PAGE_SIZE));
+        let stored_end = (load.vaddr.0 + load.file_size)
+            .next_multiple_of(PAGE_SIZE)
+            .min(end);
         let (name, access) = kind_of(load);
         // A writable section of nothing but zeros takes no room in the file.
-        let rest = if access == Access::ReadWrite { ".harden.runtime.bss" } else { name };
+        let rest = if access == Access::ReadWrite {
+            ".harden.runtime.bss"
+        } else {
+            name
+        };
         for (name, end) in [(name, stored_end), (rest, end)] {
             if end > filled {
                 let at = editor.add_section(name, access, end - filled, PAGE_SIZE)?;
@@ -26,12 +34,18 @@ pub fn add(editor: &mut Editor, runtime: &Image) -> Result<Range<Vaddr>> {
             }
         }
         let bytes = runtime.read(load.vaddr, load.file_size as usize);
-        editor.patch(start.unwrap_or_default() + load.vaddr.0, bytes.unwrap_or_default())?;
+        editor.patch(
+            start.unwrap_or_default() + load.vaddr.0,
+            bytes.unwrap_or_default(),
+        )?;
     }
     let start = start.context("the runtime is empty")?;
     bind_thread_locals(editor, runtime, start)?;
     let frames = runtime.section(".eh_frame").and_then(|section| {
-        Some((runtime.read(section.vaddr, section.size as usize)?, section.vaddr))
+        Some((
+            runtime.read(section.vaddr, section.size as usize)?,
+            section.vaddr,
+        ))
     });
     let (records, at) = frames.context("the runtime has no unwind tables")?;
     editor.adopt_unwind(records, start + at.0)?;
@@ -48,7 +62,9 @@ fn kind_of(load: &Segment) -> (&'static str, Access) {
 
 /// Leaves only the relocations that depend on where the kernel puts the program.
 fn bind_thread_locals(editor: &mut Editor, runtime: &Image, start: Vaddr) -> Result<()> {
-    let block = runtime.segment(abi::PT_TLS).context("the runtime has no TLS")?;
+    let block = runtime
+        .segment(abi::PT_TLS)
+        .context("the runtime has no TLS")?;
     let offset = editor.grow_tls(block.mem_size, block.align)?;
     let initial = runtime.read(block.vaddr, block.file_size as usize);
     editor.patch_tls(offset, initial.unwrap_or_default())?;
