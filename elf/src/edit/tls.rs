@@ -25,12 +25,10 @@ pub(super) struct Front {
 }
 
 impl Image {
-    /// Whether it is a program, with or without an interpreter, and not a library.
-    pub fn is_program(&self) -> bool {
+    /// Whether its thread-local block ends at the thread pointer, as no library's does.
+    pub fn owns_first_tls(&self) -> bool {
         let flags = self.dynamic(abi::DT_FLAGS_1).unwrap_or(0);
-        !self.is_position_independent()
-            || flags & u64::from(abi::DF_1_PIE) != 0
-            || self.interpreter().is_some() && self.soname().is_none()
+        self.is_program() || !self.is_position_independent() || flags & u64::from(abi::DF_1_PIE) != 0
     }
 
     /// How far below the thread pointer a program's `PT_TLS` starts.
@@ -48,7 +46,7 @@ impl Editor<'_> {
     /// Every earlier offset stays as it is, also those that this has returned.
     pub fn grow_tls(&mut self, size: u64, align: u64) -> Result<i64, Error> {
         self.attempt(|editor| {
-            if !editor.image.is_program() {
+            if !editor.image.owns_first_tls() {
                 return refuse("only a program's thread-local data can grow, not a library's");
             }
             let own = editor.image.segment(abi::PT_TLS).map_or(1, |tls| tls.align);

@@ -117,7 +117,7 @@ impl Candidate<'_> {
                 && graph.obscure.contains(&own.function)
                 && !graph.origins.contains_key(place)
         });
-        let cause = if !image.is_program() {
+        let cause = if !image.owns_first_tls() {
             "a library's thread-local data cannot move".to_owned()
         } else if is_exported || is_looked_up {
             "the loader hands out its place to other code".to_owned()
