@@ -51,7 +51,7 @@ pub struct Violation {
     pub calls: Vec<Location>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Log {
     /// One for each domain and call chain, in the order of the file.
     pub violations: Vec<Violation>,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use harden_analysis::profile::Workload;
 use harden_analysis::trace::{self, Cache};
 use harden_analysis::violations::Log;
 use harden_analysis::{Model, Plan, Profile, Target, shown};
@@ -19,8 +20,22 @@ use crate::progress::Progress;
 pub struct Analysis {
     pub target: Target,
     pub profile: Profile,
+    pub workload: Option<Workload>,
     pub plan: Plan,
     pub log: Log,
+}
+
+impl Analysis {
+    /// The stock files that have a rewritten copy in the folder of libraries, by its name.
+    pub fn bundled(&self) -> impl Iterator<Item = (&str, &Image)> {
+        let members = self
+            .target
+            .members
+            .iter()
+            .map(|m| (m.soname.as_str(), &m.image));
+        let own = self.plan.program.files.iter().skip(1);
+        members.chain(own.map(|file| (file.name.as_str(), &file.image)))
+    }
 }
 
 /// What goes into a plan, besides the input.
@@ -92,12 +107,18 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Pro
 pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
     let mut target = ingredients.loading.load(input)?;
     let (given, log) = read_recordings(&target, ingredients.profiles)?;
+    let workload: Option<Workload> = None;
     let profile = profile_of_models(&mut target, given, progress)?;
-    ensure!(!target.members.is_empty(), nothing_to_protect(&target));
-    let plan = Plan::make(&target, &profile, &log, ingredients.logs_violations)?;
+    let logs_violations = ingredients.logs_violations;
+    let plan = Plan::make(&target, &profile, workload.as_ref(), &log, logs_violations)?;
+    ensure!(
+        !target.members.is_empty() || !plan.program.files.is_empty(),
+        nothing_to_protect(&target)
+    );
     Ok(Analysis {
         target,
         profile,
+        workload,
         plan,
         log,
     })

@@ -28,11 +28,19 @@ pub struct Written {
 struct Manifest {
     input: Source,
     libraries: Vec<Library>,
+    program: Program,
     files: Vec<Written>,
 }
 
 #[derive(Deserialize)]
+struct Program {
+    /// The input comes first.
+    files: Vec<Library>,
+}
+
+#[derive(Deserialize)]
 struct Library {
+    #[serde(alias = "name")]
     soname: String,
     source: Source,
 }
@@ -121,7 +129,11 @@ impl Manifest {
         runtime: Option<&[u8]>,
     ) -> Result<Verdict> {
         let is_unchanged = fingerprint(bytes).is_ok_and(|own| own == file.fingerprint);
-        let library = self.libraries.iter().find(|library| match &file.name {
+        let mut bundled = self
+            .libraries
+            .iter()
+            .chain(self.program.files.iter().skip(1));
+        let library = bundled.find(|library| match &file.name {
             Some(name) => library.soname == *name,
             None => library.source == self.input,
         });

@@ -94,7 +94,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         logs_violations: log.is_some(),
     };
     let analysis = analyse(input, &ingredients, progress)?;
-    destination.spares(&analysis.target)?;
+    destination.spares(&analysis)?;
 
     progress.step("Rewriting");
     let Analysis { target, plan, .. } = &analysis;
@@ -104,7 +104,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         log: log.as_ref().map(|paths| paths.1.as_path()),
     };
     let outputs = domain::rewrite(target, plan, &settings)?;
-    crate::verify::outputs(target, &outputs)?;
+    crate::verify::outputs(&analysis, &outputs)?;
     let report = Report::of_outputs(
         &analysis,
         &outputs,
@@ -117,7 +117,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     for warning in report.warning_lines() {
         progress.warn(&warning);
     }
-    crate::unbundled::warnings(target).for_each(|warning| progress.warn(&warning));
+    crate::unbundled::warnings(&analysis).for_each(|warning| progress.warn(&warning));
     output::print(format, &report, |out| {
         report.write_summary(out, &args.output)
     })?;
@@ -129,6 +129,7 @@ fn plan_id(
     Analysis {
         target,
         profile,
+        workload,
         log,
         ..
     }: &Analysis,
@@ -138,6 +139,7 @@ fn plan_id(
     let parts = [
         &profile.to_json(),
         &serde_json::to_vec(&(&log.violations, logs_violations))?,
+        &serde_json::to_vec(workload)?,
         models.as_bytes(),
         harden_runtime::LIBRARY,
         harden_runtime::embedded::LIBRARY,

@@ -8,12 +8,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use harden_analysis::{Target, shown};
+use harden_analysis::shown;
 use harden_elf::Image;
 use harden_rewriter::domain::Output;
 use rustix::fs::{CWD, FlockOperation, RenameFlags, flock, renameat_with};
 use rustix::io::Errno;
 
+use crate::analyse::Analysis;
 use crate::interrupt;
 use crate::report::{MANIFEST, Report};
 
@@ -130,9 +131,9 @@ impl Destination {
     }
 
     /// Refuses to overwrite any file that the target was read from.
-    pub fn spares(&self, target: &Target) -> Result<()> {
-        let members = target.members.iter().map(|member| &member.image);
-        (target.images().chain(members)).try_for_each(|image| self.spare(image))
+    pub fn spares(&self, analysis: &Analysis) -> Result<()> {
+        let bundled = analysis.bundled().map(|(_, image)| image);
+        (analysis.target.images().chain(bundled)).try_for_each(|image| self.spare(image))
     }
 
     /// The folder is replaced whole, so it may hold nothing but an earlier output's files.

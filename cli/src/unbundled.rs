@@ -1,16 +1,18 @@
 //! Warnings about sequences in the libraries that an output loads from the system.
 
-use harden_analysis::{Target, shown};
+use harden_analysis::shown;
 use harden_elf::Image;
 use harden_gadget_check::{Kind, scan_elf};
+
+use crate::analyse::Analysis;
 
 const C_LIBRARY: &str = "libc.so.6";
 const DYNAMIC_LINKER: &str = "ld-linux-x86-64.so.2";
 
 /// A line for each library that is neither bundled nor free of unsafe sequences.
-pub fn warnings(target: &Target) -> impl Iterator<Item = String> {
-    (target.images().skip(1))
-        .filter(|image| target.member_index(image).is_none())
+pub fn warnings(analysis: &Analysis) -> impl Iterator<Item = String> {
+    (analysis.target.images().skip(1))
+        .filter(|image| !analysis.bundled().any(|file| file.1.path() == image.path()))
         // The runtime deals with these two, and names whatever it has to leave in them.
         .filter(|image| !matches!(image.soname(), Some(C_LIBRARY | DYNAMIC_LINKER)))
         .filter_map(warning)

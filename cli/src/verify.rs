@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use harden_analysis::{Target, shown};
+use harden_analysis::shown;
 use harden_elf::{Image, printable};
 use harden_gadget_check::verify::{Subject, Verdict, verify};
 use harden_rewriter::domain::Output;
 use harden_runtime::{NOTE_PREFIX, SONAME};
 use serde::Serialize;
 
+use crate::analyse::Analysis;
 use crate::bundle;
 use crate::output::{self, Format};
 
@@ -76,14 +77,15 @@ pub fn before_writing(input: &Path, subject: Subject) -> Result<()> {
     Ok(())
 }
 
-pub fn outputs(target: &Target, outputs: &[Output]) -> Result<()> {
+pub fn outputs(analysis: &Analysis, outputs: &[Output]) -> Result<()> {
     let runtime = outputs.iter().find(|o| o.name.as_deref() == Some(SONAME));
     outputs.iter().try_for_each(|output| {
         let stock = match &output.name {
-            None => Some(&target.input),
-            Some(name) => (target.members.iter())
-                .find(|member| member.soname == *name)
-                .map(|member| &member.image),
+            None => Some(&analysis.target.input),
+            Some(name) => analysis
+                .bundled()
+                .find(|file| file.0 == name)
+                .map(|file| file.1),
         };
         let subject = Subject {
             bytes: &output.bytes,

@@ -8,6 +8,7 @@ mod heap;
 mod logged;
 mod long_term;
 mod own_memory;
+pub mod program;
 mod runs;
 mod tree;
 pub mod variables;
@@ -23,6 +24,7 @@ pub use gates::{Change, Gate, Gates};
 pub use globals::Globals;
 pub use heap::{Heap, Reason, Site};
 pub use long_term::{Fact, GateReason, InnerGate, LongTerm, Permit, Point, Reach};
+pub use program::Program;
 pub use runs::{Moment, Run};
 pub use tree::{Edge, Next};
 pub use verdicts::{Answer, Verdict};
@@ -30,7 +32,7 @@ pub use warnings::Warning;
 
 use long_term::Points;
 
-use crate::profile::Place;
+use crate::profile::{Place, Workload};
 use crate::violations::{Domain, Log};
 use crate::{Profile, Target, shown};
 
@@ -62,6 +64,7 @@ pub struct Plan {
     pub heap: Heap,
     pub long_term: LongTerm,
     pub globals: Globals,
+    pub program: Program,
     pub warnings: Vec<Warning>,
 }
 
@@ -70,6 +73,7 @@ impl Plan {
     pub fn make(
         target: &Target,
         profile: &Profile,
+        workload: Option<&Workload>,
         log: &Log,
         labels_objects: bool,
     ) -> Result<Self> {
@@ -85,6 +89,12 @@ impl Plan {
                 harden_elf::printable(&model.name)
             );
         }
+        let mut log = log.clone();
+        let program = Program::plan(target, workload, &heap.edges, &mut log)?;
+        let maps_for_program = |index| {
+            let mut sites = program.edges.iter().filter_map(|edge| edge.place);
+            sites.any(|site| site.member() == index)
+        };
         let enclose = |index| {
             let unpooled = heap.unpooled.iter().filter(|call| call.0 == index);
             let mut bindings = bindings::plan(target, index);
@@ -92,7 +102,8 @@ impl Plan {
             Ok(MemberPlan {
                 gates: gates::plan(target, profile, index)?,
                 bindings,
-                maps_scratch: target.model_of(index).allocator.scratch_mappings.is_some(),
+                maps_scratch: target.model_of(index).allocator.scratch_mappings.is_some()
+                    || maps_for_program(index),
                 shortcuts: bindings::shortcuts(target, index),
                 verdicts: Vec::new(),
             })
@@ -103,7 +114,7 @@ impl Plan {
 
         let points = Points::find(target, &members);
         let mut long_term = long_term::plan(target, profile, &points, &heap.edges);
-        let logged = logged::plan(target, log, &points, &mut long_term.gates);
+        let logged = logged::plan(target, &log, &points, &mut long_term.gates);
         let mut local = Vec::new();
         for index in 0..=members.len() {
             let calls = calls::plan(target, &long_term, &logged, &points, index)?;
@@ -142,7 +153,13 @@ impl Plan {
                 .collect(),
             reach: long_term::find_reach(target, profile, &points, &long_term.gates),
             long_term,
-            warnings: [warnings::find(target, profile, &globals), logged.warnings].concat(),
+            warnings: [
+                warnings::find(target, profile, &globals),
+                logged.warnings,
+                program.warnings.clone(),
+            ]
+            .concat(),
+            program,
             heap,
             globals,
         })

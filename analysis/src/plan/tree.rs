@@ -54,13 +54,23 @@ pub fn build(target: &Target, rules: &BTreeSet<Rule>, inverted: &BTreeSet<Place>
             edges.extend(frame_rule(target, place).map(|frame| ((0, place), Next::Node(0, frame))));
         }
     }
+    join(edges, rules, inverted, &|place| frame_rule(target, place))
+}
+
+/// Adds rules to the `edges` of a root.
+pub fn join(
+    mut edges: BTreeMap<(u32, Option<Place>), Next>,
+    rules: &BTreeSet<Rule>,
+    inverted: &BTreeSet<Place>,
+    frame_rule: &dyn Fn(Option<Place>) -> Option<FrameRule>,
+) -> Vec<Edge> {
     // Sorted order puts a rule before the longer ones that it makes needless.
     let mut node_count = 0;
     for rule in rules {
         let mut node = 0;
         for (depth, &place) in rule.iter().enumerate() {
             let next = edges.entry((node, place)).or_insert_with(|| {
-                let frame = frame_rule(target, place).filter(|_| depth + 1 < rule.len());
+                let frame = frame_rule(place).filter(|_| depth + 1 < rule.len());
                 frame.map_or(Next::Leaf, |frame| {
                     node_count += 1;
                     Next::Node(node_count, frame)
@@ -77,4 +87,19 @@ pub fn build(target: &Target, rules: &BTreeSet<Rule>, inverted: &BTreeSet<Place>
         inverts: node == 0 && place.is_some_and(|at| inverted.contains(&at)),
     };
     edges.into_iter().map(edge).collect()
+}
+
+/// Whether a rule of the tree matches a chain, in which `None` is any place outside the domain.
+pub fn matches(edges: &[Edge], chain: impl IntoIterator<Item = Option<Place>>) -> bool {
+    let mut node = 0;
+    for place in chain {
+        match edges.binary_search_by_key(&(node, place), |edge| (edge.node, edge.place)) {
+            Ok(found) => match edges[found].next {
+                Next::Leaf => return true,
+                Next::Node(next, _) => node = next,
+            },
+            Err(_) => break,
+        }
+    }
+    false
 }

@@ -93,15 +93,31 @@ pub struct Domains {
     pub map: Vec<Map>,
 }
 
-/// The members, and then the input.
-pub struct Files<'a>(Vec<(String, Names<'a>)>);
+/// The members, then the input, and then the other own files.
+pub struct Files<'a>(Vec<(String, Names<'a>)>, usize);
 
 impl<'a> Files<'a> {
-    pub fn of(Analysis { target, .. }: &'a Analysis) -> Self {
+    pub fn of(Analysis { target, plan, .. }: &'a Analysis) -> Self {
         let members = target.members.iter().map(|m| (m.soname.clone(), &m.image));
         let input = target.input.path().file_name().unwrap_or_default();
         let all = members.chain([(input.to_string_lossy().into_owned(), &target.input)]);
-        Self(all.map(|(name, image)| (name, Names::of(image))).collect())
+        let own = plan.program.files.iter().skip(1);
+        let all = all.chain(own.map(|file| (file.name.clone(), &file.image)));
+        let named = all.map(|(name, image)| (name, Names::of(image)));
+        Self(named.collect(), target.members.len())
+    }
+
+    /// In the file of that name, which need not be one of these, or else in the input.
+    pub fn spot_in(&self, name: Option<&String>, at: Vaddr) -> Spot {
+        let known = |name: &String| self.0.iter().position(|file| file.0 == *name);
+        match name.map_or(Some(self.1), known) {
+            Some(index) => self.spot(Place::new(index, at)),
+            None => Spot {
+                file: name.cloned().unwrap_or_default(),
+                vaddr: at.0,
+                near: None,
+            },
+        }
     }
 
     pub fn spot(&self, place: Place) -> Spot {
@@ -229,6 +245,7 @@ impl Domains {
                 () if plan.reach.reachable.contains(&entry) => Colour::LongTermReachable,
                 () if seen.contains(&entry) => Colour::Connection,
                 () if index < target.members.len() => Colour::NeverSeen,
+                () if plan.program.inside.contains(&entry) => Colour::Connection,
                 () => Colour::Outside,
             };
             map.add(function.entry, function.end, colour);
@@ -239,7 +256,10 @@ impl Domains {
             let [connection, long_term] = &mut self.domains;
             let amounts = [
                 (&mut self.code, true),
-                (&mut connection.traced, seen.contains(&entry)),
+                (
+                    &mut connection.traced,
+                    seen.contains(&entry) || plan.program.inside.contains(&entry),
+                ),
                 (&mut connection.reachable, colour > Colour::Outside),
                 (&mut long_term.traced, colour == Colour::LongTerm),
                 (

@@ -116,6 +116,12 @@ impl Report {
         for warning in self.warning_lines() {
             writeln!(out, "<p class=\"warning\">{}</p>", escape(&warning))?;
         }
+        for (title, heads, rows) in self.program.tables() {
+            if !rows.is_empty() {
+                writeln!(out, "<h2>{}</h2>", escape(title))?;
+                table(out, heads, rows)?;
+            }
+        }
         self.add_shares(out)?;
         out.push_str("<h2>Map</h2><ul class=\"legend\">");
         for (_, class, meaning) in COLOURS {

@@ -5,6 +5,7 @@ mod domains;
 mod file;
 mod html;
 mod names;
+mod program;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -43,6 +44,8 @@ pub struct Report {
     libraries: Vec<Library>,
     allocations: Vec<Allocation>,
     stream_buffers: bool,
+    #[serde(default)]
+    program: program::Program,
     removed_sequences: Vec<Removed>,
     warnings: Vec<Warning>,
     #[serde(default)]
@@ -188,6 +191,13 @@ impl Report {
         let members = target.members.iter().enumerate();
         let sites = plan.heap.sites.iter();
         let files = Files::of(analysis);
+        let program = program::Program::new(analysis, &files);
+        let about_secrets = program.warnings().map(|text| Warning {
+            file: files.spot_in(None, Default::default()).file,
+            imports: Vec::new(),
+            text,
+        });
+        let about_secrets: Vec<Warning> = about_secrets.collect();
         Self {
             schema: SCHEMA,
             kind: "plan".to_owned(),
@@ -207,8 +217,9 @@ impl Report {
                 .map(|site| Allocation::new(analysis, &files, site))
                 .collect(),
             stream_buffers: plan.heap.protect_streams,
+            program,
             removed_sequences: Vec::new(),
-            warnings: plan.warnings.clone(),
+            warnings: [plan.warnings.clone(), about_secrets].concat(),
             files: Vec::new(),
         }
     }
@@ -250,7 +261,12 @@ impl Report {
             .libraries
             .iter()
             .map(|l| (l.soname.as_str(), &l.source));
-        (libraries.chain([("", &self.input)]))
+        let own = self
+            .program
+            .files
+            .iter()
+            .map(|f| (f.name.as_str(), &f.source));
+        (libraries.chain(own).chain([("", &self.input)]))
             .map(|(name, source)| (name, Path::new(&source.path), source.sha256.as_str()))
     }
 

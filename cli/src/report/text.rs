@@ -33,6 +33,12 @@ impl Report {
             .map(|l| printable(&l.soname))
             .collect();
         writeln!(out, "Wrote {output} and {output}.libs/")?;
+        if let Some(summary) = self.program.summary() {
+            writeln!(out, "{summary}")?;
+        }
+        if self.libraries.is_empty() {
+            return Ok(());
+        }
         writeln!(
             out,
             "Model {}: {}; {} gates into them and {} inside, {} protected allocation sites; stray sequences removed: {}",
@@ -52,12 +58,16 @@ impl Report {
             harden_version,
             ..
         } = self;
+        let means = match self.libraries.is_empty() {
+            true => "a workload's profile".to_owned(),
+            false => format!("the model {domain}"),
+        };
         printable(&match self.kind.as_str() {
             "output" => format!(
-                "Hardened from {} by harden {harden_version}, with the model {domain}.",
+                "Hardened from {} by harden {harden_version}, with {means}.",
                 input.path
             ),
-            _ => format!("{} would be protected with the model {domain}.", input.path),
+            _ => format!("{} would be protected with {means}.", input.path),
         })
     }
 
@@ -136,9 +146,7 @@ impl Report {
         })
     }
 
-    /// What `show` prints.
-    pub fn write_details(&self, out: &mut dyn Write) -> io::Result<()> {
-        writeln!(out, "{}", self.headline())?;
+    fn write_libraries(&self, out: &mut dyn Write) -> io::Result<()> {
         self.write_domains(out)?;
         for library in &self.libraries {
             write_library(out, library)?;
@@ -186,7 +194,16 @@ impl Report {
         for site in left {
             write_site(out, site, &chains(site.unprotected_chains))?;
         }
+        Ok(())
+    }
 
+    /// What `show` prints.
+    pub fn write_details(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "{}", self.headline())?;
+        self.program.write(out)?;
+        if !self.libraries.is_empty() {
+            self.write_libraries(out)?;
+        }
         if !self.removed_sequences.is_empty() {
             writeln!(out, "\nRemoved sequences")?;
         }

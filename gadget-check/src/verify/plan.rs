@@ -10,7 +10,7 @@ use super::record::number;
 const NOTE_PREFIX: &str = "harden ";
 
 /// The words of `struct links`, by their names in `shapes.rs`.
-pub const LINKS: [(&str, u64); 2] = [("level_offset", 0), ("gate", 8)];
+pub const LINKS: [(&str, u64); 3] = [("level_offset", 0), ("gate", 8), ("own_gate", 40)];
 pub const VERDICTS: [u64; 3] = [1, 2, 3];
 
 /// With the image that comes after those that are counted.
@@ -22,6 +22,7 @@ const BEFORE_GATES: [u64; 5] = [IMAGE_SIZE, 2, 12, 2, 12];
 const GATE_SIZE: usize = 8;
 const RAISES: u8 = 4;
 const LOWERS: u8 = 8;
+const OWN: u8 = 64;
 
 pub struct Membership<'a> {
     pub plan: &'a str,
@@ -34,6 +35,17 @@ pub struct Gate {
     pub function: u64,
     /// The level that its function runs at, or 0 if any inside the domains will do.
     pub level: u64,
+    /// A stub names it in the word for `own_gate`.
+    pub is_own: bool,
+}
+
+/// The gate's number in such a word, and the level that the word's stub must compare with.
+pub fn own_word(word: u64) -> (usize, u64) {
+    let (closes, is_pool) = (word >> 24 & 3 == 1, word >> 26 & 1 != 0);
+    (
+        word as usize & 0x3ffff,
+        if is_pool { 2 } else { closes.into() },
+    )
 }
 
 impl<'a> Membership<'a> {
@@ -84,6 +96,7 @@ impl<'a> Membership<'a> {
             } else {
                 u64::from(flags & LOWERS != 0)
             },
+            is_own: flags & OWN != 0,
             image: image.into(),
             function: u32::from_le_bytes([a, b, c, d]).into(),
         });

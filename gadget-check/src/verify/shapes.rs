@@ -16,13 +16,28 @@ pub const NO_KEYS: &[&str] = &["mov rax, 0xffffffffffffffe4"];
 /// The one way from a file's stubs into the runtime.
 pub const SHARED_JUMP: &[&str] = &["jmp qword ptr [{gate}]"];
 
+/// Leads to the runtime with a word, or past it by `skip`, and changes no register.
+const fn own_gate(skip: &'static str) -> [&'static str; 7] {
+    [
+        "mov qword ptr [rsp-0x8], r11",
+        "mov r11, qword ptr [{level_offset}]",
+        "cmp byte ptr fs:[r11], {own_level}",
+        "mov r11, qword ptr [rsp-0x8]",
+        skip,
+        "mov dword ptr [rsp-0x10], {word}",
+        "jmp qword ptr [{own_gate}]",
+    ]
+}
+
 /// What may stand in the code that is added for the domain. Names have these meanings:
 ///
 /// | Name | Must be |
 /// |---|---|
-/// | `level_offset`, `gate` | That word of the file's `struct links` |
+/// | `level_offset`, `gate`, `own_gate` | That word of the file's `struct links` |
 /// | `shared` | The address of a [`SHARED_JUMP`] |
 /// | `number` | A gate in the runtime's table; the stub stands for its function |
+/// | `word` | What `own_gate` does, with the number of a gate to `function` |
+/// | `own_level` | The level at which that has something to do |
 /// | `level` | The level that the table asks for, which is 0 if the stub has none |
 /// | `import` | A slot, which the stub stands for |
 /// | `function` | That function. Without a `number`, the stub stands for this one |
@@ -63,6 +78,9 @@ pub const STUBS: &[&[&str]] = &[
         "ret",
     ],
     SHARED_JUMP,
+    // A gate on a call in a program's own code.
+    &own_gate("jnz {function}"),
+    &own_gate("jnbe {function}"),
 ];
 
 /// Code that may stand among moved instructions, although their original has nothing like it.
@@ -84,6 +102,11 @@ pub const INSETS: &[Inset] = &[
             "ud2",
         ],
         clobbers: &["rax", "flags"],
+    },
+    // A gate on the entry of a program's own function.
+    Inset {
+        code: &own_gate("jnz {end}"),
+        clobbers: &[],
     },
     // One end of a gate around instructions. Its WRPKRU is checked as every other is.
     Inset {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::loaded::{INT3, Loaded};
-use super::plan::{Gate, LINKS, Membership, VERDICTS};
+use super::plan::{Gate, LINKS, Membership, VERDICTS, own_word};
 use super::template::{self, Match};
 use super::{Check, Verdict, shapes};
 
@@ -79,7 +79,7 @@ pub fn check(
     let own = gates
         .iter()
         .zip(0..)
-        .filter(|(g, _)| g.image == image && g.level < 2);
+        .filter(|(g, _)| g.image == image && g.level < 2 && !g.is_own);
     if verdict.problems.len() == earlier {
         for (gate, _) in own.filter(|(_, number)| !numbers.contains(number)) {
             verdict.fail_at(
@@ -136,6 +136,15 @@ fn destination(
     }
     if !holds("verdict", &|verdict| VERDICTS.contains(&verdict)) {
         return Err("the stub names no heap");
+    }
+    if let Some((number, level)) = stub.get("word").map(own_word) {
+        let gate = gates.get(number).filter(|g| g.is_own && g.image == image);
+        if gate.map(|gate| gate.function) != stub.get("function") {
+            return Err("the stub's two paths lead to different functions");
+        }
+        if stub.get("own_level") != Some(level) {
+            return Err("the stub skips its gate with the wrong domains open");
+        }
     }
     let Some(number) = stub.get("number") else {
         let import = stub.get("import").map(Lead::Import);

@@ -9,7 +9,7 @@ use harden_runtime::tables::Gate;
 use super::stubs::{Request, Stub, relative};
 
 /// `nop; jmp [slot]` and a trap. The `nop` tells it from the jump to the runtime.
-const THUNK: [u8; 3] = [0x90, 0xff, 0x25];
+pub const THUNK: [u8; 3] = [0x90, 0xff, 0x25];
 const THUNK_SIZE: u64 = 8;
 
 /// Changes the target of an instruction that ends in a 32-bit distance.

@@ -98,7 +98,7 @@ fn lead_to_stubs(editor: &mut Editor, image: &Image, gates: &Gates, stubs: &Stub
     Ok(())
 }
 
-fn rename_imports(editor: &mut Editor, image: &Image, names: &[(&str, &str)]) -> Result<()> {
+pub fn rename_imports(editor: &mut Editor, image: &Image, names: &[(&str, &str)]) -> Result<()> {
     for symbol in image.dynamic_symbols().iter().filter(|s| !s.defined) {
         if let Some((_, ours)) = names.iter().find(|(name, _)| *name == symbol.name) {
             editor.rename_import(symbol.index, ours)?;

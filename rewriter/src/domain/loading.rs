@@ -5,7 +5,7 @@
 //! for its SONAME, which includes other libraries and modules that are opened later.
 
 use anyhow::Result;
-use harden_analysis::Target;
+use harden_analysis::{Plan, Target};
 use harden_elf::{Editor, Image};
 use harden_runtime::SONAME;
 
@@ -27,11 +27,17 @@ pub fn load_runtime_beside(editor: &mut Editor, library: &Image) -> Result<()> {
     load_runtime(editor, library, &format!("$ORIGIN/{SONAME}"))
 }
 
-pub fn load_bundle(editor: &mut Editor, target: &Target, folder: &str) -> Result<()> {
+pub fn load_bundle(editor: &mut Editor, target: &Target, plan: &Plan, folder: &str) -> Result<()> {
     let input = &target.input;
     load_runtime(editor, input, &format!("$ORIGIN/{folder}/{SONAME}"))?;
-    for member in &target.members {
-        let soname = &member.soname;
+    let own = plan
+        .program
+        .files
+        .iter()
+        .skip(1)
+        .filter(|file| !file.is_opened);
+    let members = target.members.iter().map(|member| &member.soname);
+    for soname in members.chain(own.map(|file| &file.name)) {
         if input.soname() != Some(soname) {
             let original = input.needed().contains(soname).then_some(soname.as_str());
             editor.insert_needed(&format!("$ORIGIN/{folder}/{soname}"), original)?;

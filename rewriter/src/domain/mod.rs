@@ -4,12 +4,15 @@ mod calls;
 pub mod embed;
 mod library;
 mod loading;
+mod own;
+mod program;
 mod runs;
 mod runtime;
 mod stubs;
 pub mod variables;
 mod verdicts;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
@@ -30,18 +33,25 @@ pub struct Output {
     pub fixes: Vec<Fix>,
 }
 
-fn finish(
-    editor: Editor,
-    original: &Image,
-    runs: &[Run],
+/// The gates for which instructions must move, which is an edit of its own.
+#[derive(Default)]
+struct Moves<'a> {
     links: Vaddr,
-    name: Option<&str>,
-) -> Result<Output> {
+    runs: &'a [Run],
+    /// Functions, each with the word for its gate.
+    entries: BTreeMap<Vaddr, u32>,
+}
+
+fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -> Result<Output> {
     let mut edited = Image::parse(original.path(), editor.finish()?)?;
     let mut gates = Vec::new();
-    if !runs.is_empty() {
+    if !moves.entries.is_empty() {
+        let bytes = own::add_to_entries(&edited, &moves.entries, moves.links)?;
+        edited = Image::parse(original.path(), bytes)?;
+    }
+    if !moves.runs.is_empty() {
         let bytes;
-        (bytes, gates) = runs::add(&edited, runs, links)?;
+        (bytes, gates) = runs::add(&edited, moves.runs, moves.links)?;
         edited = Image::parse(original.path(), bytes)?;
     }
     let clean = remove_gadgets_except(&edited, &gates)?;
@@ -77,26 +87,27 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
         editor.add_version_note(&harden_runtime::note(plan_id, index + 1, links.0))?;
         let is_input = input_index == Some(index);
         if is_input {
-            loading::load_bundle(&mut editor, target, folder)?;
+            loading::load_bundle(&mut editor, target, plan, folder)?;
         } else {
             loading::load_runtime_beside(&mut editor, image)?;
         }
         let name = (!is_input).then_some(member.soname.as_str());
-        outputs.push(finish(editor, image, &plan.local[index].runs, links, name)?);
+        let moves = Moves {
+            links,
+            runs: &plan.local[index].runs,
+            ..Moves::default()
+        };
+        outputs.push(finish(editor, image, &moves, name)?);
     }
+    let mut placed = Vec::new();
     if input_index.is_none() {
-        let (image, index) = (&target.input, target.members.len());
-        let local = &plan.local[index];
-        let mut editor = loading::open(image)?;
-        let mut links = Vaddr(0);
-        if !local.calls.is_empty() || !local.runs.is_empty() {
-            links = library::enclose(&mut editor, image, plan, index, &mut gates)?.0;
-        }
-        editor.add_version_note(&harden_runtime::note(plan_id, index + 1, links.0))?;
-        loading::load_bundle(&mut editor, target, folder)?;
-        outputs.push(finish(editor, image, &local.runs, links, None)?);
+        let own: Vec<Output>;
+        (own, placed) = program::rewrite(target, plan, settings, &mut gates)?
+            .into_iter()
+            .unzip();
+        outputs.extend(own);
     }
-    let tables = runtime::tables(target, plan, &stubs, gates, &outputs, settings)?;
+    let tables = runtime::tables(target, plan, (&stubs, &placed), gates, &outputs, settings)?;
     outputs.push(runtime::with_tables(target, &tables, plan_id)?);
     Ok(outputs)
 }

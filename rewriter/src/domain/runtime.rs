@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use harden_analysis::plan::{self, Next};
+use harden_analysis::plan::program::{OwnFact, OwnFile};
+use harden_analysis::plan::{self, Next, Program};
 use harden_analysis::{Plan, Target, shown};
 use harden_cfg::FrameBase;
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
@@ -11,6 +12,7 @@ use harden_runtime::tables::{self, Edge, Fact, Frame, Gate, Permit, Shortcut, Ta
 use harden_runtime::{LIBRARY, SONAME};
 
 use super::library::Stubs;
+use super::variables::Placed;
 use super::{Output, Settings};
 
 fn edge(edge: &plan::Edge) -> Edge {
@@ -55,11 +57,45 @@ fn image(soname: &str, file: &Output, is_protocol: bool) -> Result<tables::Image
     })
 }
 
-/// `files` are the members, and then the input unless it is one of them.
+fn own_tables(program: &Program, files: &[Output], placed: &[Placed]) -> Result<tables::Own> {
+    let describe = |(file, output): (&OwnFile, &Output)| {
+        let path = file.image.path().as_os_str().as_encoded_bytes();
+        Ok(tables::OwnFile {
+            name: output.name.clone().unwrap_or_default(),
+            stock_path: file.is_opened.then(|| path.to_vec()),
+            size: image("", output, false)?.size,
+        })
+    };
+    let permits = program.permits.iter().map(|permit| Permit {
+        image: permit.file + 1,
+        code: permit.code.start.0..permit.code.end.0,
+        fact: match permit.fact {
+            OwnFact::Unseen => Fact::Unseen,
+            OwnFact::Loads => Fact::Loads,
+            OwnFact::Passes => Fact::Passes,
+            OwnFact::Brief => Fact::Brief,
+        },
+    });
+    Ok(tables::Own {
+        files: program
+            .files
+            .iter()
+            .zip(files)
+            .map(describe)
+            .collect::<Result<_>>()?,
+        tree: program.edges.iter().map(edge).collect(),
+        permits: permits.collect(),
+        environment: program.environment.clone(),
+        reads_secret_input: program.reads_secret_input,
+        thread_pages: placed.first().and_then(|input| input.thread_pages.clone()),
+    })
+}
+
+/// `files` are the members, and then the input and the other own files unless the input is a member.
 pub fn tables(
     target: &Target,
     plan: &Plan,
-    stubs: &[Stubs],
+    (stubs, placed): (&[Stubs], &[Placed]),
     gates: Vec<Gate>,
     files: &[Output],
     settings: &Settings,
@@ -73,6 +109,10 @@ pub fn tables(
     let pages = plan.globals.pages.iter().map(|page| {
         let start = page.address().0;
         (page.member() + 1, start..start + PAGE_SIZE)
+    });
+    let own = placed.iter().zip(target.members.len() + 1..);
+    let variables = own.flat_map(|(placed, image)| {
+        (placed.pages.iter()).map(move |pages| (image, pages.start.0..pages.end.0))
     });
     let shortcuts = plan.members.iter().zip(1..).flat_map(|(member, image)| {
         member
@@ -96,9 +136,9 @@ pub fn tables(
         input: input.transpose()?.unwrap_or_default(),
         gates,
         trees: [&plan.heap.edges, &plan.long_term.edges].map(|all| all.iter().map(edge).collect()),
-        pages: pages.collect(),
+        pages: pages.chain(variables).collect(),
         permits: plan.long_term.permits.iter().map(permit).collect(),
-        own: tables::Own::default(),
+        own: own_tables(&plan.program, &files[target.members.len()..], placed)?,
         log: settings
             .log
             .map(|path| path.as_os_str().as_encoded_bytes().to_vec()),

@@ -41,6 +41,8 @@ pub struct Gate {
     pub no_arguments: bool,
     /// rdx is part of the result, and the vector registers are not.
     pub pair_result: bool,
+    /// Its stub goes through `own_gate`.
+    pub is_own: bool,
     pub lent_bytes: u16,
 }
 
@@ -218,6 +220,7 @@ impl Gate {
             self.lowers,
             self.no_arguments,
             self.pair_result,
+            self.is_own,
         ]);
         let image = self.image.try_into().ok()?;
         let lent = self.lent_bytes.to_le_bytes();

@@ -1,0 +1,199 @@
+//! Which registers carry values into and out of a call, so that a gate may clear the others.
+
+use std::collections::HashSet;
+
+use harden_cfg::{BranchKind, Exit};
+use harden_elf::Vaddr;
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
+
+use super::{Call, Callee, Code, libc};
+use crate::profile::Place;
+
+/// A bit for each of xmm0 to xmm7, and then these.
+const VECTOR_ARGUMENTS: u32 = 0xff;
+const VECTOR_RESULTS: u32 = 0b11;
+const RAX: u32 = 1 << 8;
+/// r10, r11 and xmm8 to xmm15, which the ABI passes nothing in.
+const SCRATCH: u32 = 0x3ff << 9;
+/// How many calls deep a register is followed.
+const DEPTH: usize = 6;
+
+fn bit(register: Register) -> u32 {
+    let full = register.full_register();
+    match (full, full.number()) {
+        (Register::RAX, _) => RAX,
+        (Register::R10 | Register::R11, number) => 1 << (number - 1),
+        (_, number @ 0..8) if full.is_zmm() => 1 << number,
+        (_, number @ 8..16) if full.is_zmm() => 1 << (number + 3),
+        _ => 0,
+    }
+}
+
+/// What becomes of some registers' values from one place on.
+#[derive(Default)]
+struct Fate {
+    read: u32,
+    /// The calls that one of them reaches.
+    passed: Vec<Place>,
+    returned: bool,
+}
+
+/// These write the low part of a register, and a compiler means nothing by the rest.
+fn starts_afresh(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    matches!(
+        instruction.mnemonic(),
+        Cvtsi2sd | Cvtsi2ss | Movlps | Movlpd | Vzeroupper | Vzeroall
+    )
+}
+
+impl Code {
+    fn fate(&self, start: Place, registers: u32) -> Fate {
+        let file = self.file(start);
+        let mut info = InstructionInfoFactory::new();
+        let mut fate = Fate::default();
+        let mut seen: HashSet<(Vaddr, u32)> = HashSet::new();
+        let mut waiting = vec![(start.address(), registers)];
+        while let Some((at, mut live)) = waiting.pop() {
+            let block = file.cfg.block_containing(at);
+            let Some(block) = block.filter(|_| live != 0 && seen.insert((at, live))) else {
+                continue;
+            };
+            for instruction in block.instructions(&file.image) {
+                let mut written = 0;
+                for used in info.info(&instruction).used_registers() {
+                    let own = bit(used.register());
+                    match used.access() {
+                        OpAccess::Write => written |= own,
+                        _ if starts_afresh(&instruction) && own & VECTOR_ARGUMENTS != 0 => {}
+                        // A push only pads the stack, and a system call's arguments may be unused.
+                        _ if matches!(
+                            instruction.mnemonic(),
+                            Mnemonic::Push | Mnemonic::Syscall
+                        ) => {}
+                        _ => fate.read |= own & live,
+                    }
+                }
+                live &= !written;
+            }
+            let branch = Place::new(start.member(), block.last());
+            let call = self.call_at(branch).filter(|_| live != 0);
+            fate.passed.extend(call.map(|_| branch));
+            fate.returned |= live != 0 && block.exit == Exit::Return;
+            let is_over = call.is_some_and(|call| {
+                call.branch.kind != BranchKind::Conditional && self.follows_the_abi(&call.callee)
+            });
+            if !is_over {
+                let next = file.cfg.successors(block);
+                waiting.extend(
+                    next.filter(|&to| !file.cfg.is_callable(to))
+                        .map(|to| (to, live)),
+                );
+            }
+        }
+        fate
+    }
+
+    fn follows_the_abi(&self, callee: &Callee) -> bool {
+        match callee {
+            Callee::Own(at) => self.file(*at).follows_the_abi.contains(&at.address()),
+            _ => true,
+        }
+    }
+
+    fn takes_vectors_within(&self, call: &Call, depth: usize) -> bool {
+        call.counts_vectors
+            || match &call.callee {
+                Callee::Foreign(name, known, is_libc) => {
+                    libc::is_floating(name) || !(*is_libc || known.work == libc::Work::Pure)
+                }
+                Callee::Own(entry) if depth < DEPTH => {
+                    let fate = self.fate(*entry, VECTOR_ARGUMENTS | RAX);
+                    let is_variadic = fate.read & RAX != 0;
+                    let mut onward = fate.passed.iter().filter_map(|&at| self.call_at(at));
+                    !is_variadic
+                        && (fate.read != 0
+                            || onward.any(|next| self.takes_vectors_within(next, depth + 1)))
+                }
+                Callee::Library(_) => false,
+                _ => true,
+            }
+    }
+
+    pub fn takes_vectors(&self, call: &Call) -> bool {
+        self.takes_vectors_within(call, 0)
+    }
+
+    /// Whether a function works with floating-point numbers, or calls one that may.
+    fn is_floating(&self, entry: Place, depth: usize) -> bool {
+        let is_scalar = |instruction: Instruction| {
+            let name = format!("{:?}", instruction.mnemonic());
+            let is_vector =
+                instruction.op0_register().is_xmm() || instruction.op1_register().is_xmm();
+            is_vector
+                && (name.ends_with("sd") || name.ends_with("ss") || name.contains("vt"))
+                && !name.contains("Pm")
+        };
+        let makes = |call: &Call| match &call.callee {
+            Callee::Own(next) => depth < 2 && self.is_floating(*next, depth + 1),
+            Callee::Foreign(name, known, is_libc) => {
+                libc::is_floating(name) || !(*is_libc || known.work == libc::Work::Pure)
+            }
+            _ => false,
+        };
+        self.instructions(entry).any(is_scalar) || self.calls(entry).iter().any(makes)
+    }
+
+    /// Whether xmm0 or xmm1 may be used after a call, as its result or as a value kept across it.
+    pub fn needs_vectors_after(&self, at: Place, call: &Call) -> bool {
+        let may_return_them = || match &call.callee {
+            Callee::Own(entry) => self.is_floating(*entry, 0),
+            _ => self.takes_vectors(call),
+        };
+        if call.branch.kind != BranchKind::Call {
+            return may_return_them();
+        }
+        let next = Place::new(at.member(), at.address() + call.branch.len.into());
+        let fate = self.fate(next, VECTOR_RESULTS);
+        fate.read != 0 || ((fate.returned || !fate.passed.is_empty()) && may_return_them())
+    }
+
+    pub fn returns_vectors(&self, entry: Place) -> bool {
+        let mut callers = self.callers(entry).iter();
+        self.is_floating(entry, 0)
+            || callers.any(|&at| {
+                self.call_at(at)
+                    .is_some_and(|c| self.needs_vectors_after(at, c))
+            })
+    }
+
+    fn has_wide_vectors(&self, entry: Place) -> bool {
+        let is_wide = |register: Register| {
+            register.is_ymm() || register.is_zmm() || (register.is_xmm() && register.number() > 15)
+        };
+        let mut all = self.instructions(entry);
+        all.any(|one| (0..one.op_count()).any(|index| is_wide(one.op_register(index))))
+    }
+
+    /// Whether a function takes and gives values only in ways that a gate passes on.
+    pub fn can_pass_gate(&self, entry: Place) -> bool {
+        !self
+            .routine(entry)
+            .is_none_or(|own| own.notes.reads_return_address)
+            && self.fate(entry, SCRATCH).read == 0
+    }
+
+    /// Likewise for one call. A gate puts back only the lower halves of the vector registers.
+    pub fn can_gate(&self, at: Place, call: &Call) -> bool {
+        let is_plain = match &call.callee {
+            Callee::Own(entry) => {
+                let shares_vectors = !self.follows_the_abi(&call.callee)
+                    && self.owner(at).is_some_and(|own| self.has_wide_vectors(own));
+                self.can_pass_gate(*entry) && !shares_vectors
+            }
+            Callee::Foreign(_, known, _) => known.work != libc::Work::Bound,
+            Callee::Library(_) | Callee::Unknown => false,
+        };
+        is_plain && crate::plan::long_term::can_retarget(&call.branch)
+    }
+}

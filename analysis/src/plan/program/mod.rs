@@ -1,0 +1,191 @@
+//! Plans the protection of the secrets that a program's own code handles.
+
+mod closing;
+mod code;
+mod gates;
+mod inferred;
+mod opening;
+mod permits;
+mod pointers;
+mod secrets;
+mod trace;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use harden_elf::Vaddr;
+use harden_runtime::tables::OwnKind;
+
+pub use code::OwnFile;
+pub use gates::OwnGate;
+pub use opening::Why;
+pub use permits::{OwnFact, OwnPermit};
+pub use secrets::{Memory, Secret};
+
+use super::variables::Variables;
+use super::{Edge, Warning, tree};
+use crate::Target;
+use crate::profile::workload::Touch;
+use crate::profile::{Place, Workload};
+use crate::violations::{Domain, Log, Violation};
+use code::{Code, Source, libc};
+use opening::Opening;
+use pointers::Pointers;
+use secrets::Secrets;
+use trace::Trace;
+
+#[derive(Default)]
+pub struct Program {
+    /// The input first. In a [`Place`] they count on from the members. None, if there is no plan.
+    pub files: Vec<OwnFile>,
+    /// For each of them.
+    pub variables: Vec<Variables>,
+    pub gates: Vec<OwnGate>,
+    pub edges: Vec<Edge>,
+    pub permits: Vec<OwnPermit>,
+    pub environment: Vec<String>,
+    pub reads_secret_input: bool,
+    pub secrets: Vec<Secret>,
+    /// The functions that may run with the domain open.
+    pub inside: BTreeSet<Place>,
+    pub warnings: Vec<Warning>,
+}
+
+/// A logged access by own code counts as a traced one.
+fn touch_of(code: &Code, violation: &Violation) -> Option<Touch> {
+    let calls = violation.calls.iter().enumerate();
+    let mut own = calls
+        .filter(|(_, at)| at.0 != "libc.so.6")
+        .map(|(depth, at)| {
+            let named = code.files.iter().position(|file| file.name == at.0);
+            let index = if at.0.is_empty() { 0 } else { named? };
+            let place = Place::new(code.first + index, Vaddr(at.1));
+            match depth {
+                0 => code.owner(place).and(Some(place)),
+                _ => code.call_before(place),
+            }
+        });
+    let first = own
+        .next()?
+        .filter(|_| violation.domain == Domain::Connection)?;
+    Some([first].into_iter().chain(own.map_while(|at| at)).collect())
+}
+
+/// Whether a line of standard input is read into a secret object.
+fn reads_line_into_secret(code: &Code, pointers: &Pointers) -> bool {
+    code.routines.iter().any(|(&entry, routine)| {
+        let image = &code.file(entry).image;
+        let is_input = |at| {
+            let Some(&Source::Global(word)) = routine.notes.sources.get(&at) else {
+                return false;
+            };
+            let mut symbols = image.dynamic_symbols().iter();
+            symbols.any(|symbol| symbol.name == "stdin" && symbol.value.0 == word)
+        };
+        routine.calls.iter().any(|call| {
+            call.callee
+                .name()
+                .is_some_and(|name| libc::is_named(name, "fgets"))
+                && pointers.is_object(entry, call.arguments[0])
+                && call.arguments[2..4]
+                    .iter()
+                    .flat_map(|v| v.sources())
+                    .any(is_input)
+        })
+    })
+}
+
+impl Program {
+    /// Takes from `log` the violations that it meets. `library_tree` picks the libraries' objects.
+    pub fn plan(
+        target: &Target,
+        workload: Option<&Workload>,
+        library_tree: &[Edge],
+        log: &mut Log,
+    ) -> Result<Self> {
+        let hands_over =
+            |image| inferred::hands_over_secrets(target, image) && !target.is_excluded(image);
+        let modules: Vec<_> = target
+            .modules
+            .iter()
+            .filter(|image| hands_over(image))
+            .collect();
+        let may_have_secrets =
+            workload.is_some() || hands_over(&target.input) || !modules.is_empty();
+        if !may_have_secrets || target.member_index(&target.input).is_some() {
+            return Ok(Self::default());
+        }
+        let none = Workload::default();
+        let workload = workload.unwrap_or(&none);
+        let (mut files, numbers) = trace::own_files(target, workload)?;
+        for module in modules {
+            if !files
+                .iter()
+                .any(|file| file.image.bytes() == module.bytes())
+            {
+                files.push(OwnFile::new(module.clone(), true)?);
+            }
+        }
+        let code = Code::analyse(target, files);
+        let trace = Trace::new(workload, numbers, &code);
+        let mut secrets = Secrets::of_trace(target, &code, &trace, library_tree);
+        inferred::add(target, &code, &mut secrets);
+        secrets.move_variables(&code, &trace);
+        secrets.find_touches(&code, &trace, library_tree);
+        if secrets.listed.is_empty() && secrets.touches.is_empty() {
+            return Ok(Self::default());
+        }
+        log.violations.retain(|violation| {
+            let touch = touch_of(&code, violation);
+            touch.map(|touch| secrets.touches.insert(touch)).is_none()
+        });
+        let mut program = Self::with_gates(target, &code, &trace, &secrets);
+        program.variables = secrets.variables;
+        program.files = code.files;
+        Ok(program)
+    }
+
+    fn with_gates(target: &Target, code: &Code, trace: &Trace, secrets: &Secrets) -> Self {
+        let pointers = Pointers::follow(code, secrets, trace);
+        let opening = Opening::plan(code, trace, &pointers, secrets);
+        let closing = closing::plan(code, trace, &pointers, secrets, &opening);
+        let has_objects = (secrets.listed.iter()).any(|secret| secret.memory != Memory::Frame);
+        let escapes = has_objects || pointers.any_escapes();
+        let gates = gates::plan(code, &pointers, secrets, (&opening, &closing), escapes);
+        let closes = gates.iter().any(|gate| gate.call.kind == OwnKind::Closes);
+        let rules = secrets
+            .rules
+            .iter()
+            .map(|rule| rule.iter().copied().map(Some).collect());
+        let frame_rule = |at: Option<Place>| secrets::frame_rule(target, code, at?);
+        let warn = |&entry: &Place| Warning {
+            file: code.file(entry).name.clone(),
+            imports: Vec::new(),
+            text: format!(
+                "the function at {} handles secrets and passes values in ways that no gate can, so \
+                 calling it through a pointer is a violation",
+                entry.address()
+            ),
+        };
+        Self {
+            edges: tree::join(
+                BTreeMap::new(),
+                &rules.collect(),
+                &BTreeSet::new(),
+                &frame_rule,
+            ),
+            permits: match escapes || closes {
+                true => permits::plan(code, trace, &pointers),
+                false => Vec::new(),
+            },
+            environment: secrets.environment.iter().cloned().collect(),
+            reads_secret_input: secrets.reads_secret_input
+                || reads_line_into_secret(code, &pointers),
+            secrets: secrets.listed.iter().cloned().collect(),
+            warnings: opening.unreachable.iter().map(warn).collect(),
+            inside: closing.inside,
+            gates,
+            ..Self::default()
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Puts gates in a program's own code. A call is sent through this stub, and a function whose address
+//! is taken starts with it:
+//!
+//! ```text
+//!     mov  [rsp - 8], r11
+//!     mov  r11, [links.level_offset]
+//!     cmp  byte fs:[r11], level
+//!     mov  r11, [rsp - 8]
+//!     jne  function                   ; the gate has nothing to do at another level
+//!     mov  dword [rsp - 16], word
+//!     jmp  [links.own_gate]
+//! ```
+//!
+//! Both are places where nothing lies below rsp and the flags are dead. No register changes.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow};
+use harden_analysis::plan::program::OwnGate;
+use harden_analysis::shown;
+use harden_cfg::{Cfg, Target};
+use harden_elf::{Access, Editor, Image, Vaddr};
+use harden_runtime::tables::{FIRST_GATE, Gate, OwnCall, OwnKind};
+use harden_runtime::{
+    LEVEL_CONNECTION, LEVEL_LONG_TERM, LEVEL_OUTSIDE, LINK_LEVEL_OFFSET, LINK_OWN_GATE,
+    UNLINKED_LEVEL_OFFSET,
+};
+
+use super::calls::{THUNK, redirect};
+use super::stubs::{ENDBR64, relative};
+use crate::gadgets::{Changes, RULES};
+use crate::mover::{Mover, Stub, instructions_over};
+
+const STUB_SIZE: u64 = 64;
+/// Where a stub for a call through a slot has its thunk.
+const THUNK_OFFSET: u64 = 48;
+const LISTING_SIZE: u64 = 42;
+const JNE: u8 = 0x85;
+const JA: u8 = 0x87;
+
+/// The instructions of the listing. `function` is `None` for the code that follows it.
+fn listing(
+    start: Vaddr,
+    links: Vaddr,
+    function: Option<Vaddr>,
+    kind: OwnKind,
+    word: u32,
+) -> Result<Vec<Vec<u8>>> {
+    let (level, condition) = match kind {
+        OwnKind::Opens | OwnKind::Checks => (LEVEL_OUTSIDE, JNE),
+        OwnKind::Closes => (LEVEL_CONNECTION, JNE),
+        OwnKind::Pool => (LEVEL_LONG_TERM, JA),
+    };
+    let function = function.unwrap_or(start + LISTING_SIZE);
+    Ok(vec![
+        vec![0x4c, 0x89, 0x5c, 0x24, 0xf8],
+        relative(start + 5, &[0x4c, 0x8b, 0x1d], links + LINK_LEVEL_OFFSET)?,
+        vec![0x64, 0x41, 0x80, 0x3b, level],
+        vec![0x4c, 0x8b, 0x5c, 0x24, 0xf8],
+        relative(start + 22, &[0x0f, condition], function)?,
+        [[0xc7, 0x44, 0x24, 0xf0], word.to_le_bytes()].concat(),
+        relative(start + 36, &[0xff, 0x25], links + LINK_OWN_GATE)?,
+    ])
+}
+
+fn add_to_table(
+    table: &mut Vec<Gate>,
+    image: usize,
+    function: Vaddr,
+    call: OwnCall,
+) -> Result<u32> {
+    let word = call.word(FIRST_GATE + u32::try_from(table.len())?);
+    table.push(Gate {
+        image,
+        address: function.0,
+        many_arguments: call.has_many_arguments(),
+        wide_result: call.keeps_vectors,
+        pair_result: true,
+        is_own: true,
+        ..Gate::default()
+    });
+    word.context("it needs more gates than the runtime has numbers for; --exclude some files")
+}
+
+/// Makes the stubs of the `gates` on calls, and returns the word of each one on an entry.
+pub fn add_to_calls(
+    editor: &mut Editor,
+    (image, cfg): (&Image, &Cfg),
+    gates: &[&OwnGate],
+    links: Vaddr,
+    table: &mut Vec<Gate>,
+) -> Result<BTreeMap<Vaddr, u32>> {
+    editor.patch(
+        links + LINK_LEVEL_OFFSET,
+        &UNLINKED_LEVEL_OFFSET.to_le_bytes(),
+    )?;
+    let mut entries = BTreeMap::new();
+    let mut shared = BTreeMap::<_, Vec<_>>::new();
+    for gate in gates {
+        let (number, at) = (gate.at.member() + 1, gate.at.address());
+        let Some(branch) = gate.branch else {
+            entries.insert(at, add_to_table(table, number, at, gate.call)?);
+            continue;
+        };
+        let callee = match (cfg.slot_of(branch.target), branch.target) {
+            (Some(slot), _) => (slot, true),
+            (None, Target::Direct(function)) => (function, false),
+            _ => continue,
+        };
+        shared
+            .entry((number, callee, gate.call))
+            .or_default()
+            .push(branch);
+    }
+    if shared.is_empty() {
+        return Ok(entries);
+    }
+    let size = shared.len() as u64 * STUB_SIZE;
+    let mut stub = editor.add_section(".harden.own", Access::Execute, size, STUB_SIZE)?;
+    editor.add_leaf_unwind(stub..stub + size)?;
+    for ((number, (mut function, is_slot), call), branches) in shared {
+        if is_slot {
+            let thunk = stub + THUNK_OFFSET;
+            editor.patch(thunk, &relative(thunk, &THUNK, function)?)?;
+            function = thunk;
+        }
+        let word = add_to_table(table, number, function, call)?;
+        editor.patch(
+            stub,
+            &listing(stub, links, Some(function), call.kind, word)?.concat(),
+        )?;
+        for branch in &branches {
+            redirect(editor, image, branch, stub)?;
+        }
+        stub += STUB_SIZE;
+    }
+    Ok(entries)
+}
+
+/// Moves the first instructions of each function to a stub, after the listing.
+pub fn add_to_entries(
+    image: &Image,
+    words: &BTreeMap<Vaddr, u32>,
+    links: Vaddr,
+) -> Result<Vec<u8>> {
+    let past_landing_pad = |&entry: &Vaddr| match image.read(entry, ENDBR64.len()) {
+        Some(bytes) if bytes == ENDBR64 => entry + ENDBR64.len() as u64,
+        _ => entry,
+    };
+    let words: BTreeMap<Vaddr, u32> = words
+        .iter()
+        .map(|(at, &word)| (past_landing_pad(at), word))
+        .collect();
+    let cfg = Cfg::recover(image)?;
+    let base = Changes::next_stub_base(image)?;
+    let before = |stub: &mut Stub, at| {
+        if let Some(&word) = words.get(&at) {
+            for instruction in listing(stub.end(), links, None, OwnKind::Opens, word).ok()? {
+                stub.emit_unchecked(&instruction);
+            }
+        }
+        Some(())
+    };
+    let mut mover = Mover::new(image, &cfg, RULES, base, Vec::new());
+    mover.insert(&before, &|_, _| Some(()));
+    for &at in words.keys() {
+        if mover.is_patched(at..at + 1) {
+            continue;
+        }
+        let instruction = instructions_over(image, &cfg, at..at + 1).pop();
+        instruction.and_then(|found| mover.relocate(&found)).ok_or_else(|| {
+            anyhow!(
+                "{}: the function at {at} handles secrets, and its first bytes leave no room for a \
+                 gate; mark what it handles with --public, or --exclude the file",
+                shown(image.path())
+            )
+        })?;
+    }
+    Ok(Changes::of_mover(mover, base).write(image)?)
+}

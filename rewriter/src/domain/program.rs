@@ -1,0 +1,69 @@
+//! Rewrites the input, and each other file whose own code handles secrets.
+
+use anyhow::{Context, Result};
+use harden_analysis::plan::program::OwnGate;
+use harden_analysis::{Plan, Target, shown};
+use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
+use harden_runtime::tables::Gate;
+
+use super::variables::{self, Placed};
+use super::{Moves, Output, Settings, finish, library, loading, own};
+
+/// Returns what is left to do by moving instructions, and where the file's variables went.
+fn add_gates<'a>(
+    editor: &mut Editor,
+    image: &Image,
+    plan: &'a Plan,
+    index: usize,
+    table: &mut Vec<Gate>,
+) -> Result<(Moves<'a>, Placed)> {
+    let mut moves = Moves::default();
+    let logged = plan.local.get(index);
+    if let Some(local) = logged.filter(|local| !local.calls.is_empty() || !local.runs.is_empty()) {
+        moves.links = library::enclose(editor, image, plan, index, table)?.0;
+        moves.runs = &local.runs;
+    }
+    let (program, own_index) = (&plan.program, index - plan.members.len());
+    let Some(file) = program.files.get(own_index) else {
+        return Ok((moves, Placed::default()));
+    };
+    if moves.links == Vaddr(0) {
+        moves.links =
+            editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
+    }
+    let gates: Vec<&OwnGate> = (program.gates.iter().filter(|g| g.at.member() == index)).collect();
+    moves.entries = own::add_to_calls(editor, (image, &file.cfg), &gates, moves.links, table)?;
+    library::rename_imports(editor, image, harden_runtime::OWN_PROCESSES)?;
+    if !program.edges.is_empty() {
+        library::rename_imports(editor, image, harden_runtime::OWN_ALLOCATOR)?;
+    }
+    Ok((
+        moves,
+        variables::apply(editor, image, &program.variables[own_index])?,
+    ))
+}
+
+/// The files are numbered after the members, with the input first.
+pub fn rewrite(
+    target: &Target,
+    plan: &Plan,
+    settings: &Settings,
+    table: &mut Vec<Gate>,
+) -> Result<Vec<(Output, Placed)>> {
+    let others = plan.program.files.iter().skip(1);
+    let files = others.map(|file| (&file.image, Some(file.name.as_str())));
+    let files = [(&target.input, None)].into_iter().chain(files);
+    let rewrite_one = |((image, name), index): ((&Image, Option<&str>), usize)| {
+        let mut editor = loading::open(image)?;
+        let (moves, placed) = add_gates(&mut editor, image, plan, index, table)
+            .with_context(|| shown(image.path()))?;
+        let note = harden_runtime::note(settings.plan_id, index + 1, moves.links.0);
+        editor.add_version_note(&note)?;
+        match name {
+            None => loading::load_bundle(&mut editor, target, plan, settings.folder)?,
+            Some(_) => loading::load_runtime_beside(&mut editor, image)?,
+        }
+        Ok((finish(editor, image, &moves, name)?, placed))
+    };
+    files.zip(target.members.len()..).map(rewrite_one).collect()
+}
