@@ -137,7 +137,7 @@ fn profile_of_models(
         let traced = given.map_or_else(|| find_profile(&alone, progress), Ok);
         let usable = traced.and_then(|profile| {
             if !is_essential {
-                Plan::make(&alone, &profile, &Log::default(), false)?;
+                Plan::make(&alone, &profile, None, &Log::default(), false)?;
             }
             Ok(profile)
         });
