@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support import product
+from tests.support import processes, product
 from tests.support.accounts import METHODS, WITH_PAM, Password
 from tests.support.smtpd import SMTPD, Smtpd
 from tests.support.vsftpd import VSFTPD, Vsftpd
@@ -60,6 +60,15 @@ def test_logins_and_transfers_work(serve, without_workload, way):
         for user, guess in [("sha512", "wrong"), ("nobody-here", "")]:
             with pytest.raises(PermissionError), session(user, guess):
                 pass
+
+
+def test_vsftpd_works_within_its_own_limits_and_filter(serve, without_workload):
+    server = serve("vsftpd", without_workload("vsftpd"))
+    server.sandbox = "YES"
+    with server:
+        assert server.transfer("yescrypt", b"content", tls=False) == b"content"
+        with server.session("sha512", tls=False):
+            assert "2" in [processes.status(pid, "Seccomp") for pid in server.processes]
 
 
 @every_way

@@ -94,6 +94,15 @@ def test_a_secondary_model_that_fails_is_left_out(call, toy, tmp_path):
     assert "libcrypto.so.3: cannot be traced" in call(stock, "-o", "out", status=2).stderr
 
 
+def test_a_model_needs_only_the_libraries_that_its_driver_needs(call, toy, tmp_path):
+    wider = toy.folder / "wider.toml"
+    wider.write_text(toy.model.read_text().replace('"libtoy.so"', '"libabsent.so", "libtoy.so"'))
+    stock = user_of(toy, tmp_path / "stock", f"-Wl,-rpath,{toy.folder}")
+    call(stock, "-o", "out", "--model", wider)
+    assert sources(tmp_path / "out") == {"libtoy.so": toy.library}
+    assert manifest(tmp_path / "out")["allocations"]
+
+
 def test_a_module_brings_its_libraries(call, tmp_path, protection_keys):
     module = programs.build(tmp_path / "modules/module.so", MODULE)
     host = programs.build(tmp_path / "host", "host.c -Wl,--enable-new-dtags,-rpath,$ORIGIN/modules")

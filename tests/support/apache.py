@@ -21,7 +21,8 @@ WITH_SSL = ("--with", MODULES / "mod_ssl.so")
 
 TROUBLE = re.compile(r"harden:|exit signal|:(alert|emerg|crit)\]")
 
-THREADS = 8
+# Apache closes idle connections once all its threads are busy.
+THREADS = 25
 
 CONFIG = """\
 {modules}

@@ -16,9 +16,9 @@ from tests.support.processes import TIMEOUT, SetupError
 
 VSFTPD = Path("/usr/sbin/vsftpd")
 
-# Its seccomp filter and its limit on address space are on, as they are by default.
 CONFIG = """\
 listen=YES
+seccomp_sandbox={sandbox}
 listen_address=127.0.0.1
 listen_port={port}
 anonymous_enable=NO
@@ -36,6 +36,9 @@ rsa_private_key_file={identity.key}
 
 
 class Vsftpd(LoginServer):
+    # Debian turns the seccomp filter off by default, and even stock TLS fails under it.
+    sandbox = "NO"
+
     def __init__(
         self, binary: Path, folder: Path, password: Password, authority: Authority
     ) -> None:
@@ -46,7 +49,7 @@ class Vsftpd(LoginServer):
 
     def configure(self) -> list[str | Path]:
         path = self.folder / "vsftpd.conf"
-        path.write_text(CONFIG.format(port=self.port, identity=self.identity))
+        path.write_text(CONFIG.format(port=self.port, identity=self.identity, sandbox=self.sandbox))
         return [path]
 
     def _connect(self, tls: bool) -> ftplib.FTP:

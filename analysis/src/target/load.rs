@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use glob::Pattern;
 use harden_elf::{Image, Sysroot, find_library_in, printable};
 
@@ -114,39 +114,38 @@ impl Target {
     }
 
     /// A library that is not loaded yet is bundled too, or a module would get a stock one.
-    fn library_of(&self, first: &Image, soname: &str) -> Result<Image> {
+    /// `None` if it is not installed, and the driver can do without.
+    fn library_of(&self, model: &Model, soname: &str) -> Result<Option<Image>> {
         if let Some(image) = self.loaded(soname) {
-            return Ok(image.clone());
+            return Ok(Some(image.clone()));
         }
+        let first = model.libraries.iter().find_map(|name| self.loaded(name));
+        let first = first.expect("a model is chosen for a library that is loaded");
         let found = match self.library_beside(first, soname)? {
             None => find_library_in(&self.input, soname, self.sysroot.as_ref())?,
             beside => beside,
         };
-        found.ok_or_else(|| {
-            anyhow!(
-                "{}: {} belongs with it and was not found; install it in the same folder",
-                shown(first.path()),
-                printable(soname)
-            )
-        })
+        let driver = Image::parse(Path::new(&model.name), model.driver.bytes.clone())?;
+        ensure!(
+            found.is_some() || !driver.needed().iter().any(|name| name == soname),
+            "{}: {} belongs with it and was not found; install it in the same folder",
+            shown(first.path()),
+            printable(soname)
+        );
+        Ok(found)
     }
 
-    fn add(&mut self, model: Model) -> Result<()> {
-        let first = model.libraries.iter().find_map(|name| self.loaded(name));
-        let first = first.expect("a model is chosen for a library that is loaded");
-        let images: Vec<_> = model
-            .libraries
-            .iter()
-            .map(|n| self.library_of(first, n))
-            .collect();
-        let named = model.libraries.iter().zip(&images);
-        let mut found = named.filter_map(|(soname, image)| Some((soname, image.as_ref().ok()?)));
-        if let Some((soname, _)) = found.find(|(_, image)| self.is_excluded(image)) {
+    fn add(&mut self, mut model: Model) -> Result<()> {
+        let find = |name: &String| Some((name.clone(), self.library_of(&model, name).transpose()?));
+        let images: Vec<(String, Result<Image>)> =
+            model.libraries.iter().filter_map(find).collect();
+        model.libraries = images.iter().map(|(soname, _)| soname.clone()).collect();
+        let is_excluded = |image: &Result<Image>| image.as_ref().is_ok_and(|i| self.is_excluded(i));
+        if let Some((soname, _)) = images.iter().find(|(_, image)| is_excluded(image)) {
             self.leave_out(&model, &format!("{soname} is excluded"));
             return Ok(());
         }
-        let named = model.libraries.iter().zip(images);
-        let members = named.map(|(soname, image)| Member::new(soname, image?));
+        let members = (images.into_iter()).map(|(soname, image)| Member::new(&soname, image?));
         match members.collect::<Result<Vec<_>>>() {
             Ok(members) => {
                 self.members.extend(members);

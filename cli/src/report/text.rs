@@ -42,7 +42,7 @@ impl Report {
         writeln!(
             out,
             "Model {}: {}; {} gates into them and {} inside, {} protected allocation sites; stray sequences removed: {}",
-            printable(&self.domain),
+            printable(&self.models.join(", ")),
             sonames.join(", "),
             self.libraries.iter().map(|l| l.gates).sum::<usize>(),
             self.domains.inner_gates.len(),

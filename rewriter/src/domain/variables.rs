@@ -40,7 +40,9 @@ pub fn apply(editor: &mut Editor, image: &Image, variables: &Variables) -> Resul
         image,
         record: vec![NOTE.to_owned()],
     };
-    mover.run(&variables.moved).with_context(|| shown(image.path()))
+    mover
+        .run(&variables.moved)
+        .with_context(|| shown(image.path()))
 }
 
 fn size(variable: &Moved) -> u64 {
@@ -61,7 +63,9 @@ impl Mover<'_, '_> {
             }
             let (offsets, size) = self.arrange(&group);
             let start = match is_stored {
-                true => (self.editor).add_section(".harden.secrets", Access::ReadWrite, size, PAGE_SIZE),
+                true => {
+                    (self.editor).add_section(".harden.secrets", Access::ReadWrite, size, PAGE_SIZE)
+                }
                 false => self.editor.add_zero_pages(".harden.secrets.bss", size),
             }?;
             placed.pages.push(start..start + size);
@@ -92,9 +96,10 @@ impl Mover<'_, '_> {
         let mut end = 0u64;
         let offsets = group.iter().map(|variable| {
             let (old, align) = match self.image.segment(abi::PT_TLS) {
-                Some(tls) if variable.thread_local => {
-                    (variable.bytes.start.wrapping_sub(self.image.tls_depth()), tls.align)
-                }
+                Some(tls) if variable.thread_local => (
+                    variable.bytes.start.wrapping_sub(self.image.tls_depth()),
+                    tls.align,
+                ),
                 _ => (variable.bytes.start, self.alignment(&variable.bytes)),
             };
             let align = align.clamp(CACHE_LINE, PAGE_SIZE).next_power_of_two();
@@ -114,7 +119,8 @@ impl Mover<'_, '_> {
     fn point_at_global(&mut self, variable: &Moved, to: Vaddr) -> Result<()> {
         let (image, Range { start, end }) = (self.image, variable.bytes.clone());
         let distance = to.0.wrapping_sub(start);
-        self.record.push(format!("global {start:x} {end:x} {:x}", to.0));
+        self.record
+            .push(format!("global {start:x} {end:x} {:x}", to.0));
         self.shift_fields(&variable.fields, distance as i64)?;
         for &at in &variable.pointers {
             match image.relocations().iter().find(|own| own.at == at) {
@@ -134,14 +140,21 @@ impl Mover<'_, '_> {
         for symbol in image.dynamic_symbols() {
             let is_variable = symbol.defined && symbol.kind != abi::STT_TLS && symbol.size > 0;
             if is_variable && variable.bytes.contains(&symbol.value.0) {
-                (self.editor).set_symbol_value(symbol.index, symbol.value + distance, symbol.size)?;
+                (self.editor).set_symbol_value(
+                    symbol.index,
+                    symbol.value + distance,
+                    symbol.size,
+                )?;
             }
         }
         Ok(())
     }
 
     fn move_thread_local(&mut self, variable: &Moved, to: i64) -> Result<()> {
-        let tls = self.image.segment(abi::PT_TLS).context("it has no thread-local data")?;
+        let tls = self
+            .image
+            .segment(abi::PT_TLS)
+            .context("it has no thread-local data")?;
         let Range { start, end } = variable.bytes;
         let from = start.wrapping_sub(self.image.tls_depth()) as i64;
         let stored = end.min(tls.file_size).saturating_sub(start) as usize;
@@ -156,7 +169,9 @@ impl Mover<'_, '_> {
         let bytes = self.image.read(at, size).unwrap_or_default();
         let short = bytes.try_into().map(|own| i32::from_le_bytes(own).into());
         let number = short.or(bytes.try_into().map(i64::from_le_bytes));
-        number.ok().with_context(|| format!("the address at {at} is not in the file"))
+        number
+            .ok()
+            .with_context(|| format!("the address at {at} is not in the file"))
     }
 
     fn shift_fields(&mut self, fields: &[Field], distance: i64) -> Result<()> {
@@ -170,7 +185,8 @@ impl Mover<'_, '_> {
             })?;
             self.editor.patch(at, &new.to_le_bytes()[..size])?;
             let (instruction, offset) = (field.instruction.0, field.offset);
-            self.record.push(format!("field {instruction:x} {offset:x} {old:x}"));
+            self.record
+                .push(format!("field {instruction:x} {offset:x} {old:x}"));
         }
         Ok(())
     }

@@ -48,7 +48,11 @@ pub fn unite(mut spans: Vec<Span>) -> Vec<Span> {
     spans.sort_by_key(|span| span.start);
     spans.dedup_by(|next, last| {
         let overlaps = next.start < last.end;
-        last.end = if overlaps { last.end.max(next.end) } else { last.end };
+        last.end = if overlaps {
+            last.end.max(next.end)
+        } else {
+            last.end
+        };
         overlaps
     });
     spans
@@ -107,7 +111,8 @@ impl Claim {
 impl<'a> Bounds<'a> {
     /// Looks at the constants in and around these rooms.
     pub fn find(layout: &'a Layout<'a>, graph: &'a Graph, rooms: &[Span]) -> Self {
-        let is_near = |at| (rooms.iter()).any(|room| (room.start - MOST_BIAS..=room.end).contains(&at));
+        let is_near =
+            |at| (rooms.iter()).any(|room| (room.start - MOST_BIAS..=room.end).contains(&at));
         let origins = graph.origins.iter().filter(|(_, own)| is_near(own.target));
         let claims = origins.map(|(&place, &origin)| Claim::new(graph, place, origin));
         let mut bounds = Self {
@@ -139,7 +144,8 @@ impl<'a> Bounds<'a> {
                 let others = others.filter(|other| other.1 != claim.place);
                 let is_identity = others.clone().any(|other| other.0 == target);
                 let below = others.clone().filter(|other| other.0 < target);
-                let below = below.filter(|other| other.2.rises || !is_identity && claim.is_unused());
+                let below =
+                    below.filter(|other| other.2.rises || !is_identity && claim.is_unused());
                 let above = others.filter(|other| other.0 > target && other.2.falls);
                 let found = [
                     below.map(|other| other.0).max().map(|start| start..target),
@@ -148,7 +154,11 @@ impl<'a> Bounds<'a> {
                     is_identity.then_some(target..target + 1),
                 ];
                 for bytes in found.into_iter().flatten() {
-                    if self.layout.room(bytes.start).is_some_and(|room| bytes.end <= room.end) {
+                    if self
+                        .layout
+                        .room(bytes.start)
+                        .is_some_and(|room| bytes.end <= room.end)
+                    {
                         paired = Some(hull(paired, bytes));
                     }
                 }
@@ -176,21 +186,35 @@ impl<'a> Bounds<'a> {
         });
         self.starts = starts.map(|claim| claim.origin.target).collect();
         self.starts.extend(&layout.section_starts);
-        let symbols = layout.symbols.iter().flat_map(|(own, _)| [own.start, own.end]);
+        let symbols = layout
+            .symbols
+            .iter()
+            .flat_map(|(own, _)| [own.start, own.end]);
         self.starts.extend(symbols);
-        self.starts.extend(layout.rooms().iter().flat_map(|room| [room.start, room.end]));
+        self.starts.extend(
+            layout
+                .rooms()
+                .iter()
+                .flat_map(|room| [room.start, room.end]),
+        );
         self.drop_starts_in(layout.symbols.iter().map(|own| own.0.clone()).collect());
     }
 
     fn drop_starts_in(&mut self, spans: Vec<Span>) {
         for span in unite(spans) {
-            let inner: Vec<_> = self.starts.range(span.start + 1..span.end).copied().collect();
+            let inner: Vec<_> = self
+                .starts
+                .range(span.start + 1..span.end)
+                .copied()
+                .collect();
             inner.iter().for_each(|start| _ = self.starts.remove(start));
         }
     }
 
     pub fn starts_in(&self, bytes: &Span) -> impl Iterator<Item = i64> {
-        self.starts.range(bytes.start..bytes.end.max(bytes.start)).copied()
+        self.starts
+            .range(bytes.start..bytes.end.max(bytes.start))
+            .copied()
     }
 
     fn start_from(&self, at: i64) -> i64 {
@@ -212,11 +236,17 @@ impl<'a> Bounds<'a> {
         let is_plain = is_in_room && target - own <= SMALL_BIAS * stride;
         let next = self.start_from(target + 1);
         let farthest = (LARGEST_BIAS * stride).min(MOST_BIAS.max(stride));
-        self.starts_in(&(target + 1..target + farthest + 1)).filter(|&start| {
-            let count = (start - target + stride - 1) / stride;
-            let is_usual = count <= SMALL_BIAS || CHARACTERS.contains(&(count as u8));
-            if start == next { is_usual || !is_plain } else { is_usual && (start - target) % stride == 0 && stride < ARRAY_ALIGNMENT }
-        }).last()
+        self.starts_in(&(target + 1..target + farthest + 1))
+            .filter(|&start| {
+                let count = (start - target + stride - 1) / stride;
+                let is_usual = count <= SMALL_BIAS || CHARACTERS.contains(&(count as u8));
+                if start == next {
+                    is_usual || !is_plain
+                } else {
+                    is_usual && (start - target) % stride == 0 && stride < ARRAY_ALIGNMENT
+                }
+            })
+            .last()
     }
 
     /// Whether a constant that nothing is seen to access may be the end of what comes before it.
@@ -251,13 +281,19 @@ impl<'a> Bounds<'a> {
         // With a symbol, one byte says all. The rest are guesses that could only join neighbours.
         let anchor = target.clamp(bytes.start, bytes.end - 1);
         if self.layout.symbol_at(anchor).is_some() && claim.origin.direct.is_none() {
-            let start = if bytes.start < anchor { anchor - 1 } else { anchor };
+            let start = if bytes.start < anchor {
+                anchor - 1
+            } else {
+                anchor
+            };
             bytes = hull(claim.paired.clone(), start..anchor + 1);
         }
         if !claim.is_settled && claim.reach.indexed.is_some() {
             let own = claim.reach.sites.iter().filter(|site| site.1);
             let seen = own.filter_map(|site| touches.get(&site.0)).flatten();
-            let seen = seen.filter(|seen| seen.end > target).map(|seen| seen.start.max(target));
+            let seen = seen
+                .filter(|seen| seen.end > target)
+                .map(|seen| seen.start.max(target));
             let meant = match seen.min().filter(|seen| seen - target <= MOST_BIAS) {
                 Some(seen) if !self.starts.contains(&target) => Some(seen),
                 _ => self.unbiased(claim),
@@ -267,7 +303,9 @@ impl<'a> Bounds<'a> {
         // Nothing reaches out of a room, so what seems to is cut off.
         let room = (self.layout.room(anchor)).or(self.layout.room(bytes.end - 1));
         let room = room.or(self.layout.room(bytes.start).filter(|_| claim.is_unused()));
-        room.map_or(0..0, |room| bytes.start.max(room.start)..bytes.end.min(room.end))
+        room.map_or(0..0, |room| {
+            bytes.start.max(room.start)..bytes.end.min(room.end)
+        })
     }
 
     /// A pointer in a field may be used as any pointer from such a field is.
@@ -281,7 +319,9 @@ impl<'a> Bounds<'a> {
                 continue;
             };
             for &(field, distance) in &claim.reach.fields {
-                let used = offsets.entry(field).or_insert_with(|| follow(self.graph, Node::Field(field)).offsets);
+                let used = offsets
+                    .entry(field)
+                    .or_insert_with(|| follow(self.graph, Node::Field(field)).offsets);
                 let next = self.start_from(end);
                 if next < room.end && used.contains(&(next - target - distance)) {
                     end = next + 1;
@@ -292,8 +332,16 @@ impl<'a> Bounds<'a> {
     }
 
     /// The variables, sorted. `seen` are bytes that a trace shows to belong together.
-    pub fn variables(&mut self, touches: &BTreeMap<Vaddr, Vec<Span>>, seen: Vec<Span>) -> Vec<Span> {
-        let settled: Vec<_> = self.claims.iter().map(|own| self.settle(own, touches)).collect();
+    pub fn variables(
+        &mut self,
+        touches: &BTreeMap<Vaddr, Vec<Span>>,
+        seen: Vec<Span>,
+    ) -> Vec<Span> {
+        let settled: Vec<_> = self
+            .claims
+            .iter()
+            .map(|own| self.settle(own, touches))
+            .collect();
         for (claim, bytes) in self.claims.iter_mut().zip(settled) {
             claim.bytes = bytes;
         }

@@ -16,15 +16,30 @@ const EXPOSED: i32 = 64;
 const SIGNATURES: [(&str, &str); 12] = [
     ("2--", "memset memchr memrchr"),
     ("22-", "memcpy memmove mempcpy memcmp bcmp strncpy stpncpy"),
-    ("1-", "bzero explicit_bzero getrandom getentropy fgets getcwd gethostname mlock munlock"),
+    (
+        "1-",
+        "bzero explicit_bzero getrandom getentropy fgets getcwd gethostname mlock munlock",
+    ),
     ("-2-", "read write pread pwrite pread64 pwrite64 recv send"),
     ("*---", "fread fwrite qsort"),
     ("1-ssss", "snprintf vsnprintf strftime"),
-    ("ssssss", "printf fprintf sprintf dprintf sscanf fscanf scanf syslog error"),
-    ("s", "strlen strnlen puts fputs strchr strrchr strdup strndup atoi open open64 access mkdir chmod"),
-    ("ss", "strcpy stpcpy strcat strncat strcmp strncmp strcasecmp strncasecmp strstr strspn strcspn fopen"),
+    (
+        "ssssss",
+        "printf fprintf sprintf dprintf sscanf fscanf scanf syslog error",
+    ),
+    (
+        "s",
+        "strlen strnlen puts fputs strchr strrchr strdup strndup atoi open open64 access mkdir chmod",
+    ),
+    (
+        "ss",
+        "strcpy stpcpy strcat strncat strcmp strncmp strcasecmp strncasecmp strstr strspn strcspn fopen",
+    ),
     ("ss", "strtol strtoul strtoll strtoull strtok"),
-    ("", "malloc calloc free realloc mmap mmap64 exit close putchar usleep lseek stack_chk_fail"),
+    (
+        "",
+        "malloc calloc free realloc mmap mmap64 exit close putchar usleep lseek stack_chk_fail",
+    ),
     ("s", "putenv setjmp sigsetjmp longjmp siglongjmp"),
 ];
 const RETURNS_FIRST: &str = "memset memcpy memmove strcpy strncpy strcat strncat fgets";
@@ -127,10 +142,18 @@ impl<'a> Machine<'a> {
         let full_name = self.import(target);
         // The checked forms add arguments after those that matter here, but for this one.
         let name = full_name.map(|name| name.trim_end_matches("_chk"));
-        let known = SIGNATURES.iter().find(|own| name.is_some_and(|name| lists(own.1, name)));
+        let known = SIGNATURES
+            .iter()
+            .find(|own| name.is_some_and(|name| lists(own.1, name)));
         let signature = known.map(|own| own.0.as_bytes());
-        let signature = if full_name == Some("fread_chk") { Some(&b"1"[..]) } else { signature };
-        let last_unread = ARGUMENTS.iter().rposition(|own| self.state.unread >> own & 1 != 0);
+        let signature = if full_name == Some("fread_chk") {
+            Some(&b"1"[..])
+        } else {
+            signature
+        };
+        let last_unread = ARGUMENTS
+            .iter()
+            .rposition(|own| self.state.unread >> own & 1 != 0);
         let count = last_unread.unwrap_or(0) + 1;
         let constant = |number: usize| {
             let value = arguments.get(number).copied().flatten();
@@ -142,7 +165,8 @@ impl<'a> Machine<'a> {
                 Some(None | Some(b'-')) => continue,
                 Some(Some(b's')) => None,
                 Some(Some(b'*')) => {
-                    let product = |(a, b): (Value, Value)| Value::constant(0).plus(a, b.as_constant()?);
+                    let product =
+                        |(a, b): (Value, Value)| Value::constant(0).plus(a, b.as_constant()?);
                     let pair = arguments[1].zip(arguments[2]);
                     pair.and_then(|(a, b)| product((a, b)).or(product((b, a))))
                 }

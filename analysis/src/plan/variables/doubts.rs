@@ -20,9 +20,11 @@ pub fn outside(layout: &Layout, secret: &Span) -> String {
              build the program with -fPIC",
             printable(name)
         ),
-        None if layout.image.sections().is_empty() => "the file has no section headers, which tell \
+        None if layout.image.sections().is_empty() => {
+            "the file has no section headers, which tell \
              variables from the loader's tables; use a copy that has them"
-            .to_owned(),
+                .to_owned()
+        }
         None => format!("it is not among the file's ordinary variables; {USE_HEAP}"),
     }
 }
@@ -48,10 +50,13 @@ impl Candidate<'_> {
     fn unreferenced(&self) -> Option<String> {
         let mut fields = self.claims.iter().filter_map(|claim| claim.origin.field);
         if fields.any(|field| self.cfg.is_go_code(field.instruction)) {
-            return Some("Go's collector must know where its variables are; keep the secret in C".into());
+            return Some(
+                "Go's collector must know where its variables are; keep the secret in C".into(),
+            );
         }
         let mut exports = self.layout.image.dynamic_symbols().iter();
-        let is_exported = exports.any(|own| own.size > 0 && self.bytes.contains(&(own.value.0 as i64)));
+        let is_exported =
+            exports.any(|own| own.size > 0 && self.bytes.contains(&(own.value.0 as i64)));
         (self.claims.is_empty() && !is_exported).then(|| {
             format!("no instruction is seen to name it; use the small code model, or {USE_HEAP}")
         })
@@ -62,7 +67,8 @@ impl Candidate<'_> {
         let is_small = self.bytes.end - self.bytes.start <= SMALL;
         let is_sure = |claim: &Claim| {
             let target = claim.origin.target;
-            let is_plain = !is_round(target) && (claim.origin.field.is_some() || claim.place % 8 == 0);
+            let is_plain =
+                !is_round(target) && (claim.origin.field.is_some() || claim.place % 8 == 0);
             let is_named = |at| self.layout.symbol_at(at).map(|own| own.0.clone());
             claim.origin.proof != Proof::Likely
                 || target == self.bytes.start && (is_plain || claim.is_settled)
@@ -83,14 +89,22 @@ impl Candidate<'_> {
             let number = i64::from(i32::from_le_bytes([bytes[1], bytes[2], bytes[3], bytes[4]]));
             let is_relative = bytes[0] & 0xc7 == 5;
             is_relative && self.bytes.contains(&(at.0 as i64).wrapping_add(5 + number))
-                || !image.is_position_independent() && self.bytes.contains(&number) && !is_round(number)
+                || !image.is_position_independent()
+                    && self.bytes.contains(&number)
+                    && !is_round(number)
         };
         let at = self.cfg.data_in_code().iter().find_map(|range| {
             let bytes = image.read(range.start, (range.end - range.start) as usize)?;
-            let mut windows = (0..).map(|offset| range.start + offset).zip(bytes.windows(5));
-            windows.find(|&(at, bytes)| names(at, bytes)).map(|found| found.0)
+            let mut windows = (0..)
+                .map(|offset| range.start + offset)
+                .zip(bytes.windows(5));
+            windows
+                .find(|&(at, bytes)| names(at, bytes))
+                .map(|found| found.0)
         })?;
-        Some(format!("the bytes at {at} may be code that names it; build it with unwind tables"))
+        Some(format!(
+            "the bytes at {at} may be code that names it; build it with unwind tables"
+        ))
     }
 
     fn thread_local(&self) -> Option<String> {
@@ -98,19 +112,30 @@ impl Candidate<'_> {
         let tls = image.segment(abi::PT_TLS)?;
         let holds = |offset: u64| self.bytes.contains(&THREAD.wrapping_add(offset as i64));
         let mut exports = image.dynamic_symbols().iter();
-        let is_exported = exports.any(|own| own.defined && own.kind == abi::STT_TLS && holds(own.value.0));
+        let is_exported =
+            exports.any(|own| own.defined && own.kind == abi::STT_TLS && holds(own.value.0));
         let is_looked_up = image.relocations().iter().any(|own| match own.kind {
-            abi::R_X86_64_TPOFF64 | abi::R_X86_64_TLSDESC => own.symbol == 0 && holds(own.addend as u64),
+            abi::R_X86_64_TPOFF64 | abi::R_X86_64_TLSDESC => {
+                own.symbol == 0 && holds(own.addend as u64)
+            }
             abi::R_X86_64_DTPMOD64 => own.symbol == 0,
             _ => false,
         });
-        let is_relocated = image.relocations().iter().any(|own| {
-            own.at - tls.vaddr < tls.file_size && holds(own.at - tls.vaddr)
-        });
-        let is_preset = self.secret.iter().filter(|own| overlap(own, self.bytes)).any(|own| {
-            let offsets = (own.start - THREAD) as u64..((own.end - THREAD) as u64).min(tls.file_size);
-            offsets.into_iter().any(|offset| image.read(tls.vaddr + offset, 1) != Some(&[0]))
-        });
+        let is_relocated = image
+            .relocations()
+            .iter()
+            .any(|own| own.at - tls.vaddr < tls.file_size && holds(own.at - tls.vaddr));
+        let is_preset = self
+            .secret
+            .iter()
+            .filter(|own| overlap(own, self.bytes))
+            .any(|own| {
+                let offsets =
+                    (own.start - THREAD) as u64..((own.end - THREAD) as u64).min(tls.file_size);
+                offsets
+                    .into_iter()
+                    .any(|offset| image.read(tls.vaddr + offset, 1) != Some(&[0]))
+            });
         let graph = self.graph;
         let unexplained = graph.offsets.iter().find(|(place, own)| {
             (self.bytes.start..=self.bytes.end).contains(&own.target)
@@ -124,7 +149,10 @@ impl Candidate<'_> {
         } else if is_preset || is_relocated {
             "each thread copies its initial value from ordinary memory".to_owned()
         } else {
-            format!("the constant at {:#x} may be its offset or a number", unexplained?.0)
+            format!(
+                "the constant at {:#x} may be its offset or a number",
+                unexplained?.0
+            )
         };
         Some(format!("{cause}; make it a static variable, or {USE_HEAP}"))
     }

@@ -125,7 +125,8 @@ impl Graph {
         let join = self.joins.entry(node).or_default();
         let constant = steps.iter().flatten().next().copied();
         join.step = (!steps.is_empty()).then(|| constant.unwrap_or(0));
-        join.first = (firsts.first().copied()).filter(|first| firsts.iter().all(|own| own == first));
+        join.first =
+            (firsts.first().copied()).filter(|first| firsts.iter().all(|own| own == first));
     }
 
     fn steps_back_to(

@@ -14,7 +14,14 @@ pub const MOST_BIAS: i64 = 1024;
 const HIGHEST: u64 = 1 << 32;
 const SHF_X86_64_LARGE: u64 = 0x1000_0000;
 /// Data that the loader or the unwinder reads.
-const TABLES: [&str; 6] = [".got", ".eh_frame", ".gcc_except", ".interp", ".tm_clone", ".sframe"];
+const TABLES: [&str; 6] = [
+    ".got",
+    ".eh_frame",
+    ".gcc_except",
+    ".interp",
+    ".tm_clone",
+    ".sframe",
+];
 
 pub type Span = Range<i64>;
 
@@ -90,7 +97,8 @@ impl<'a> Layout<'a> {
         let copies = copies.filter_map(|r| extent(image.dynamic_symbols().get(r.symbol)?));
         let got = (image.sections().iter()).filter(|s| s.name.starts_with(".got"));
         let named = image.relocations().iter().filter(|r| r.symbol != 0);
-        let imports = named.filter_map(|r| Some((r.at, &*image.dynamic_symbols().get(r.symbol)?.name)));
+        let imports =
+            named.filter_map(|r| Some((r.at, &*image.dynamic_symbols().get(r.symbol)?.name)));
         let mut layout = Self {
             image,
             rooms: Vec::new(),
@@ -125,10 +133,12 @@ impl<'a> Layout<'a> {
             last_flags = flags;
         }
         let tls = self.image.segment(abi::PT_TLS);
-        self.rooms.extend(tls.map(|tls| shifted(span(0, tls.mem_size))));
+        self.rooms
+            .extend(tls.map(|tls| shifted(span(0, tls.mem_size))));
 
         let tables = cfg.jump_tables().iter();
-        let tables = tables.map(|t| span(t.table.0, t.targets.len() as u64 * u64::from(t.entry_size)));
+        let tables =
+            tables.map(|t| span(t.table.0, t.targets.len() as u64 * u64::from(t.entry_size)));
         for pinned in tables.chain(self.copies.iter().map(|copy| copy.0.clone())) {
             if let Some(index) = self.room_index(pinned.start) {
                 let Span { start, end } = self.rooms[index];
@@ -154,7 +164,9 @@ impl<'a> Layout<'a> {
 
     /// Whether a constant with this value may stand for a variable.
     pub fn is_near(&self, at: i64) -> bool {
-        let next = self.rooms.get(self.rooms.partition_point(|room| room.end < at));
+        let next = self
+            .rooms
+            .get(self.rooms.partition_point(|room| room.end < at));
         next.is_some_and(|room| room.start - MOST_BIAS <= at)
     }
 
@@ -196,7 +208,9 @@ impl<'a> Layout<'a> {
         let mut pointers: Vec<_> = relocated.collect();
         let may_point = |s: &&Section| is_data(s) && (!is_table(s) || s.name == ".got");
         let sections = image.sections().iter().filter(may_point);
-        for section in sections.filter(|s| !image.is_position_independent() && s.kind != abi::SHT_NOBITS) {
+        for section in
+            sections.filter(|s| !image.is_position_independent() && s.kind != abi::SHT_NOBITS)
+        {
             let bytes = image.read(section.vaddr, section.size as usize);
             let words = bytes.unwrap_or_default().windows(8);
             for (at, word) in span(section.vaddr.0, section.size).zip(words) {

@@ -78,7 +78,10 @@ fn span(thread_local: bool, bytes: &Range<u64>) -> Span {
 
 fn range(span: &Span) -> (bool, Range<u64>) {
     let start = if span.start >= THREAD { THREAD } else { 0 };
-    (start != 0, (span.start - start) as u64..(span.end - start) as u64)
+    (
+        start != 0,
+        (span.start - start) as u64..(span.end - start) as u64,
+    )
 }
 
 pub fn plan(image: &Image, cfg: &Cfg, evidence: &Evidence) -> Variables {
@@ -96,9 +99,17 @@ fn choose(layout: &Layout, cfg: &Cfg, graph: &Graph, evidence: &Evidence) -> Var
         let (thread_local, bytes) = range(bytes);
         result.refused.push((thread_local, bytes, why));
     };
-    let mut secret = bounds::unite(evidence.secret.iter().map(|own| span(own.0, &own.1)).collect());
+    let mut secret = bounds::unite(
+        evidence
+            .secret
+            .iter()
+            .map(|own| span(own.0, &own.1))
+            .collect(),
+    );
     secret.retain(|bytes| {
-        let fits = layout.room(bytes.start).is_some_and(|room| bytes.end <= room.end);
+        let fits = layout
+            .room(bytes.start)
+            .is_some_and(|room| bytes.end <= room.end);
         if !fits {
             refuse(bytes, doubts::outside(layout, bytes));
         }
@@ -106,10 +117,16 @@ fn choose(layout: &Layout, cfg: &Cfg, graph: &Graph, evidence: &Evidence) -> Var
     });
     let mut touches: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (at, thread_local, bytes) in evidence.touches.iter().filter(|own| !own.2.is_empty()) {
-        touches.entry(*at).or_default().push(span(*thread_local, bytes));
+        touches
+            .entry(*at)
+            .or_default()
+            .push(span(*thread_local, bytes));
     }
 
-    let mut rooms: Vec<_> = secret.iter().filter_map(|own| layout.room(own.start).cloned()).collect();
+    let mut rooms: Vec<_> = secret
+        .iter()
+        .filter_map(|own| layout.room(own.start).cloned())
+        .collect();
     rooms.dedup();
     let mut bounds = Bounds::find(layout, graph, &rooms);
     let seen = [touches::together(layout, &bounds, &touches), secret.clone()].concat();
@@ -117,7 +134,9 @@ fn choose(layout: &Layout, cfg: &Cfg, graph: &Graph, evidence: &Evidence) -> Var
         if !secret.iter().any(|own| overlap(own, &bytes)) {
             continue;
         }
-        let claims: Vec<_> = (bounds.claims.iter()).filter(|own| overlap(&own.bytes, &bytes)).collect();
+        let claims: Vec<_> = (bounds.claims.iter())
+            .filter(|own| overlap(&own.bytes, &bytes))
+            .collect();
         let candidate = Candidate {
             layout,
             cfg,
@@ -145,7 +164,9 @@ fn describe(graph: &Graph, bytes: &Span, claims: &[&Claim], name: Option<&str>) 
     let fields: Vec<_> = claims.iter().filter_map(|own| own.origin.field).collect();
     let words = claims.iter().filter(|own| own.origin.field.is_none());
     let pointers: Vec<_> = words.map(|own| Vaddr(own.place.into())).collect();
-    let readers = pointers.iter().filter_map(|at| graph.slot_readers.get(&(at.0 as i64)));
+    let readers = pointers
+        .iter()
+        .filter_map(|at| graph.slot_readers.get(&(at.0 as i64)));
     let mut references: Vec<_> = readers.flatten().copied().collect();
     references.extend(fields.iter().map(|field| field.instruction));
     references.sort_unstable();

@@ -12,7 +12,10 @@ impl Machine<'_> {
     fn origin(&self, is_immediate: bool, target: i64, proof: Proof) -> Option<(u32, Origin)> {
         let (offset, size) = match is_immediate {
             true => (self.fields.immediate_offset(), self.fields.immediate_size()),
-            false => (self.fields.displacement_offset(), self.fields.displacement_size()),
+            false => (
+                self.fields.displacement_offset(),
+                self.fields.displacement_size(),
+            ),
         };
         let field = Field {
             instruction: self.at(),
@@ -42,7 +45,8 @@ impl Machine<'_> {
         if rest.has(Node::Stack) {
             return plain;
         }
-        if !layout.image.is_position_independent() && number < THREAD / 2 && layout.is_near(number) {
+        if !layout.image.is_position_independent() && number < THREAD / 2 && layout.is_near(number)
+        {
             let origin = self.origin(is_immediate, number, Proof::Likely);
             return self.taken(origin).unwrap_or(plain);
         }
@@ -53,7 +57,8 @@ impl Machine<'_> {
         // Only a block's end has the offset 0, which no compiler would spell in four bytes.
         let is_offset = (-depth - MOST_BIAS..0).contains(&number)
             || number == 0 && (!is_immediate || self.instruction.mnemonic() == Mnemonic::Add);
-        let origin = is_offset.then(|| self.origin(is_immediate, THREAD + depth + number, Proof::Certain));
+        let origin =
+            is_offset.then(|| self.origin(is_immediate, THREAD + depth + number, Proof::Certain));
         let Some((place, origin)) = origin.flatten() else {
             return plain;
         };
@@ -71,7 +76,12 @@ impl Machine<'_> {
             return value;
         };
         let rest = value.without(Node::Thread).without(Node::Offset(place));
-        let taken = self.taken(self.graph.offsets.get(&place).map(|&origin| (place, origin)));
+        let taken = self.taken(
+            self.graph
+                .offsets
+                .get(&place)
+                .map(|&origin| (place, origin)),
+        );
         taken.and_then(|taken| rest.plus(taken, 1)).unwrap_or(value)
     }
 
@@ -81,7 +91,11 @@ impl Machine<'_> {
             Some(number) => {
                 self.state.unread &= !(1 << number);
                 let value = self.state.registers[number];
-                if register.size() >= 4 { value } else { self.number() }
+                if register.size() >= 4 {
+                    value
+                } else {
+                    self.number()
+                }
             }
             None => self.number(),
         }
@@ -109,7 +123,9 @@ impl Machine<'_> {
             self.number()
         } else if instruction.is_ip_rel_memory_operand() {
             let is_data = self.layout.is_near(number) || self.layout.is_in_got(number);
-            let origin = self.origin(false, number, Proof::Certain).filter(|_| is_data);
+            let origin = self
+                .origin(false, number, Proof::Certain)
+                .filter(|_| is_data);
             self.taken(origin).unwrap_or(self.number())
         } else {
             let base = self.register(instruction.memory_base());
@@ -119,8 +135,13 @@ impl Machine<'_> {
                 rest = self.sum(rest, Value::of(Node::Thread), 1);
             }
             // With 32-bit registers, the displacement is not sign-extended.
-            let is_short = instruction.memory_base().is_gpr32() || instruction.memory_index().is_gpr32();
-            let number = if is_short { i64::from(number as i32) } else { number };
+            let is_short =
+                instruction.memory_base().is_gpr32() || instruction.memory_index().is_gpr32();
+            let number = if is_short {
+                i64::from(number as i32)
+            } else {
+                number
+            };
             let displacement = self.constant(false, number, rest);
             self.sum(displacement, rest, 1)
         };
@@ -146,7 +167,13 @@ impl Machine<'_> {
         let Node::Taken(place) = address.as_node()? else {
             return None;
         };
-        Some(self.graph.origins.get(&place)?.target.wrapping_add(address.offset))
+        Some(
+            self.graph
+                .origins
+                .get(&place)?
+                .target
+                .wrapping_add(address.offset),
+        )
     }
 
     fn load(&mut self) -> Value {
@@ -156,7 +183,11 @@ impl Machine<'_> {
         }
         if let Some(slot) = address.as_slot() {
             self.loaded.insert(slot);
-            let value = self.state.slots.get(&slot).filter(|_| size == 4 || size == 8);
+            let value = self
+                .state
+                .slots
+                .get(&slot)
+                .filter(|_| size == 4 || size == 8);
             return value.copied().unwrap_or(self.number());
         }
         match self.fixed(address) {
@@ -178,7 +209,8 @@ impl Machine<'_> {
             self.state.slots.retain(|at, _| !covered.contains(at));
             if size == 4 || size == 8 {
                 self.state.slots.insert(slot, value);
-                self.stored.extend(self.is_recording.then_some((slot, value)));
+                self.stored
+                    .extend(self.is_recording.then_some((slot, value)));
             }
             return;
         }
@@ -192,7 +224,10 @@ impl Machine<'_> {
     pub fn read(&mut self, operand: u32) -> Value {
         use Mnemonic::*;
         let instruction = self.instruction;
-        let number = match (instruction.op_kind(operand), instruction.try_immediate(operand)) {
+        let number = match (
+            instruction.op_kind(operand),
+            instruction.try_immediate(operand),
+        ) {
             (OpKind::Register, _) => return self.register(instruction.op_register(operand)),
             (OpKind::Memory, _) => return self.load(),
             (OpKind::Immediate32 | OpKind::Immediate8to32, Ok(number)) => i64::from(number as i32),

@@ -84,7 +84,9 @@ struct Follower<'a> {
 }
 
 pub fn hull(first: Option<Span>, second: Span) -> Span {
-    first.map_or(second.clone(), |first| first.start.min(second.start)..first.end.max(second.end))
+    first.map_or(second.clone(), |first| {
+        first.start.min(second.start)..first.end.max(second.end)
+    })
 }
 
 pub fn follow(graph: &Graph, start: Node) -> Reach {
@@ -138,7 +140,11 @@ impl Follower<'_> {
             let step = join.and_then(|join| join.step);
             let of = |value: Option<Value>| self.constant(value?, frame);
             let (first, limit) = join.map_or((None, None), |own| (of(own.first), of(own.limit)));
-            let stride = scaled(step.filter(|&step| step != 0).unwrap_or(1).clamp(-FARTHEST, FARTHEST));
+            let stride = scaled(
+                step.filter(|&step| step != 0)
+                    .unwrap_or(1)
+                    .clamp(-FARTHEST, FARTHEST),
+            );
             position.stride = position.stride.max(stride.abs());
             match first.filter(|_| step.is_some()) {
                 Some(first) => {
@@ -166,7 +172,9 @@ impl Follower<'_> {
     fn access(&mut self, at: Vaddr, position: Position, size: Option<i64>, frame: Option<usize>) {
         let reach = &mut self.reach;
         let Position { offset, span, .. } = position;
-        reach.sites.push((at, frame.is_none() && !position.has_travelled));
+        reach
+            .sites
+            .push((at, frame.is_none() && !position.has_travelled));
         reach.rises |= position.rises || size.is_none() && !position.falls;
         reach.falls |= position.falls;
         let mut bytes = offset + span.min(0)..offset + span.max(0) + size.unwrap_or(1).max(1);
@@ -200,7 +208,10 @@ impl Follower<'_> {
             self.reach.rises = true;
             return;
         }
-        let again = earlier.first().filter(|_| is_cell).map(|first| (key - first) / 2);
+        let again = earlier
+            .first()
+            .filter(|_| is_cell)
+            .map(|first| (key - first) / 2);
         earlier.push(key);
         if let Some(step) = step.or(again) {
             position.rises |= step >= 0;
@@ -226,7 +237,9 @@ impl Follower<'_> {
         let site = &self.graph.calls[call];
         let constants = site.arguments.map(|value| self.constant(value?, caller));
         let length = constants.get(usize::from(number) + 1).copied().flatten();
-        position.end = position.end.or(length.filter(|&n| n > 1).map(|n| position.offset + n));
+        position.end = position
+            .end
+            .or(length.filter(|&n| n > 1).map(|n| position.offset + n));
         let same = |frame: &Frame| frame.call == call && frame.constants == constants;
         let frame = self.frames.iter().position(same).unwrap_or_else(|| {
             self.frames.push(Frame {
@@ -255,7 +268,11 @@ impl Follower<'_> {
                 let own = frame.map(|frame| self.frames[frame]);
                 let all = graph.callers.get(&function).filter(|_| own.is_none());
                 self.reach.is_lost |= own.is_none() && all.is_none();
-                for call in own.iter().map(|own| &own.call).chain(all.into_iter().flatten()) {
+                for call in own
+                    .iter()
+                    .map(|own| &own.call)
+                    .chain(all.into_iter().flatten())
+                {
                     let result = Node::Made(graph.calls[*call].at.0 as u32);
                     self.arrive(result, position, own.and_then(|own| own.caller));
                 }
@@ -270,7 +287,9 @@ impl Follower<'_> {
                 reach.is_lost = true;
                 reach.is_stored |= frame.is_none() && position.offset == 0;
                 let field = field.filter(|_| !position.is_indexed);
-                reach.fields.extend(field.map(|field| (field, position.offset)));
+                reach
+                    .fields
+                    .extend(field.map(|field| (field, position.offset)));
             }
         }
         if let (Use::Access(..) | Use::Handed(_, true), false) = (what, position.is_uncertain) {

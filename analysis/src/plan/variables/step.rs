@@ -129,7 +129,10 @@ impl<'a> Machine<'a> {
     /// Somewhere near a value, by an unknown distance.
     fn near(&self, value: Value) -> Value {
         let first = value.bases().next().map_or(value, Value::of);
-        (value.plus(self.number(), 1).or(first.plus(self.number(), 1))).unwrap_or(value)
+        (value
+            .plus(self.number(), 1)
+            .or(first.plus(self.number(), 1)))
+        .unwrap_or(value)
     }
 
     pub fn sum(&mut self, first: Value, second: Value, factor: i64) -> Value {
@@ -241,7 +244,10 @@ impl<'a> Machine<'a> {
     }
 
     fn read_target(&mut self) {
-        if matches!(self.instruction.op0_kind(), OpKind::Register | OpKind::Memory) {
+        if matches!(
+            self.instruction.op0_kind(),
+            OpKind::Register | OpKind::Memory
+        ) {
             self.read(0);
         }
     }
@@ -253,7 +259,9 @@ impl<'a> Machine<'a> {
             false => Value::constant(1),
         };
         let size = Value::constant(0).plus(count, instruction.memory_size().size() as i64);
-        let size = size.filter(|size| size.offset >= 0).unwrap_or(self.number());
+        let size = size
+            .filter(|size| size.offset >= 0)
+            .unwrap_or(self.number());
         for (kind, register) in [(OpKind::MemoryESRDI, RDI), (OpKind::MemorySegRSI, RSI)] {
             if instruction.op_kinds().any(|own| own == kind) {
                 let start = self.state.registers[register];

@@ -27,20 +27,39 @@ fn inspect(image: &Image, at: Vaddr) -> (i64, bool) {
     (displacement, instruction.memory_size().size() >= 16)
 }
 
-pub fn together(layout: &Layout, bounds: &Bounds, touches: &BTreeMap<Vaddr, Vec<Span>>) -> Vec<Span> {
+pub fn together(
+    layout: &Layout,
+    bounds: &Bounds,
+    touches: &BTreeMap<Vaddr, Vec<Span>>,
+) -> Vec<Span> {
     let starting = bounds.claims.iter().filter(|claim| claim.reach.starts);
-    let sites = starting.flat_map(|own| own.reach.sites.iter().map(|site| (site.0, own.origin.target)));
+    let sites = starting.flat_map(|own| {
+        own.reach
+            .sites
+            .iter()
+            .map(|site| (site.0, own.origin.target))
+    });
     let explained: HashSet<_> = sites.collect();
-    let taken = bounds.claims.iter().filter(|own| own.origin.direct.is_none());
+    let taken = bounds
+        .claims
+        .iter()
+        .filter(|own| own.origin.direct.is_none());
     let taken: HashSet<_> = taken.map(|claim| claim.origin.target).collect();
-    let direct = bounds.claims.iter().filter(|own| own.origin.direct.is_some());
-    let direct: HashSet<_> = direct.filter_map(|own| Some(own.origin.field?.instruction)).collect();
+    let direct = bounds
+        .claims
+        .iter()
+        .filter(|own| own.origin.direct.is_some());
+    let direct: HashSet<_> = direct
+        .filter_map(|own| Some(own.origin.field?.instruction))
+        .collect();
 
     let mut spans = Vec::new();
     for (at, touched) in touches.iter().filter(|(at, _)| !direct.contains(at)) {
         let (displacement, overhangs) = inspect(layout.image, *at);
         for Span { mut start, mut end } in touched.iter().cloned() {
-            let room = layout.room(start).filter(|_| layout.symbol_at(start).is_none());
+            let room = layout
+                .room(start)
+                .filter(|_| layout.symbol_at(start).is_none());
             let Some(room) = room else { continue };
             if overhangs {
                 end = (end - OVERHANG).max(start + 1);
@@ -52,7 +71,10 @@ pub fn together(layout: &Layout, bounds: &Bounds, touches: &BTreeMap<Vaddr, Vec<
             if (room.start..start).contains(&base) && taken.contains(&base) {
                 start = base;
             }
-            for cut in cuts.into_iter().filter(|&cut| explained.contains(&(*at, cut))) {
+            for cut in cuts
+                .into_iter()
+                .filter(|&cut| explained.contains(&(*at, cut)))
+            {
                 spans.push(start..cut);
                 start = cut;
             }

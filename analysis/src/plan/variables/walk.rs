@@ -103,7 +103,9 @@ impl<'a> Body<'a> {
             self.joins.insert(node);
             // A variable's offset may be added only later.
             let shared = [Node::Thread, Node::Stack];
-            let shared = shared.into_iter().find(|&base| incoming().all(|own| own.has(base)));
+            let shared = shared
+                .into_iter()
+                .find(|&base| incoming().all(|own| own.has(base)));
             let base = shared.map_or(Value::constant(0), Value::of);
             *value = base.plus(Value::of(node), 1).unwrap_or(base);
             if let Some(graph) = &mut graph {
@@ -143,7 +145,10 @@ impl<'a> Body<'a> {
         let blocks: Vec<_> = self.blocks.values().map(|block| block.0).collect();
         for block in blocks {
             let state = self.entry_state(block.start, Some(machine.graph));
-            machine.run(block, state.unwrap_or_else(|| State::at(block.start, false)));
+            machine.run(
+                block,
+                state.unwrap_or_else(|| State::at(block.start, false)),
+            );
         }
         let mut joins: Vec<_> = self.joins.iter().copied().collect();
         joins.retain(|node| machine.graph.joins.contains_key(node));
