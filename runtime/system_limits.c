@@ -97,12 +97,14 @@ static int after_failed_exec(struct rlimit before) {
     return -1;
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the lists come with their own.
 #define EXEC(name, parameters, arguments)                                                          \
     EXPORT int name parameters {                                                                   \
         struct rlimit before = before_exec();                                                      \
         NEXT(name) arguments;                                                                      \
         return after_failed_exec(before);                                                          \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 
 typedef char *const strings[];
 EXEC(execv, (const char *path, strings words), (path, words))
@@ -113,6 +115,7 @@ EXEC(fexecve, (int file, strings words, strings variables), (file, words, variab
 EXEC(execveat, (int folder, const char *path, strings words, strings variables, int flags),
      (folder, path, words, variables, flags))
 
+// NOLINTBEGIN(clang-analyzer-valist.Uninitialized): the callers start the list.
 static int exec_list(int (*function)(const char *, strings, strings), bool lists_variables,
                      const char *path, const char *first, va_list rest) {
     va_list counted;
@@ -126,6 +129,7 @@ static int exec_list(int (*function)(const char *, strings, strings), bool lists
         words[i] = i ? va_arg(rest, char *) : (char *)first;
     return function(path, words, lists_variables ? va_arg(rest, char **) : environ);
 }
+// NOLINTEND(clang-analyzer-valist.Uninitialized)
 
 #define EXEC_LIST(name, function, lists_variables)                                                 \
     EXPORT int name(const char *path, const char *first, ...) {                                    \

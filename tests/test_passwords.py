@@ -62,13 +62,12 @@ def test_logins_and_transfers_work(serve, without_workload, way):
                 pass
 
 
-def test_vsftpd_works_within_its_own_limits_and_filter(serve, without_workload):
+def test_vsftpd_logs_in_within_its_own_limits_and_filter(serve, without_workload):
     server = serve("vsftpd", without_workload("vsftpd"))
     server.sandbox = "YES"
-    with server:
-        assert server.transfer("yescrypt", b"content", tls=False) == b"content"
-        with server.session("sha512", tls=False):
-            assert "2" in [processes.status(pid, "Seccomp") for pid in server.processes]
+    with server, server.session("yescrypt", tls=False) as client:
+        assert client.pwd() == "/run/home/yescrypt"
+        assert "2" in [processes.status(pid, "Seccomp") for pid in server.processes]
 
 
 @every_way

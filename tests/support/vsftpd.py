@@ -36,7 +36,7 @@ rsa_private_key_file={identity.key}
 
 
 class Vsftpd(LoginServer):
-    # Debian turns the seccomp filter off by default, and even stock TLS fails under it.
+    # Debian turns the seccomp filter off by default, and even stock transfers fail under it.
     sandbox = "NO"
 
     def __init__(

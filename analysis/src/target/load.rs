@@ -31,7 +31,7 @@ fn matches(pattern: &Pattern, image: &Image) -> bool {
     (forms.chain([image.soname().map(Path::new)]).flatten()).any(|form| pattern.matches_path(form))
 }
 
-fn parse_glob(glob: &String) -> Result<Pattern> {
+fn parse_glob(glob: &str) -> Result<Pattern> {
     Pattern::new(glob).map_err(|error| {
         let (glob, cause) = (printable(glob), error.msg);
         anyhow!("--exclude {glob}: {cause}; write a literal [ or * as [[] or [*]")
@@ -56,7 +56,7 @@ impl Target {
         let modules = (selection.modules.iter()).map(|path| open_module(&input, path, sysroot));
         let modules = modules.collect::<Result<Vec<_>>>()?;
         let (libraries, module_libraries) = harden_elf::resolve_modules(&input, &modules, sysroot)?;
-        let excluded = selection.excluded.iter().map(parse_glob);
+        let excluded = selection.excluded.iter().map(|glob| parse_glob(glob));
         let mut target = Self {
             excluded: excluded.collect::<Result<_>>()?,
             input,
