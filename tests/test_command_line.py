@@ -16,7 +16,7 @@ import pytest
 
 from tests.support import processes
 from tests.support.nginx import NGINX
-from tests.support.product import ROOT
+from tests.support.product import ROOT, cached_profile
 from tests.support.programs import (
     MODULE,
     USES_OPENSSL,
@@ -433,8 +433,6 @@ class TestShow:
         assert_refused(call("show", earlier), manifest, "keep the folder")
 
     def test_a_profile(self, call):
-        profile = max(
-            Path(os.environ["XDG_CACHE_HOME"]).glob("harden/*.json"), key=os.path.getmtime
-        )
+        profile = cached_profile(Path("/usr/lib/x86_64-linux-gnu/libcrypto.so.3"))
         text = succeeded(call("show", profile))
         assert "Profile of libcrypto.so.3" in text and "secret loads" in text

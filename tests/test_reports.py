@@ -1,7 +1,6 @@
 """`--report`, and what `show` says about the domains."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 from tests.support.browser import browser
 from tests.support.nginx import NGINX
 from tests.support.processes import run
+from tests.support.product import cached_profile
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text(harden, tmp_path):
         assert [text.split(" ")[0] for text in page.texts("h3")] == [
             "libcrypto.so.3",
             "libssl.so.3",
+            "libcrypt.so.1",
             "<img",
         ]
         assert page.evaluate("document.querySelectorAll('img, script').length") == 0
@@ -96,9 +97,9 @@ def test_a_bad_option_is_refused(harden, tmp_path, option, value, words):
 
 
 def test_given_profiles_take_the_place_of_tracing(harden, report, tmp_path):
-    cached = Path(os.environ["XDG_CACHE_HOME"]).glob("harden/*.json")
-    profile = max(cached, key=lambda path: path.stat().st_size)
-    options = "--profile", profile, "--profile", profile, "--format=json"
+    # OpenSSL's profile is thus given twice, once for each of its libraries.
+    profiles = [cached_profile(Path(one["source"]["path"])) for one in report["libraries"]]
+    options = *(f"--profile={profile}" for profile in profiles), "--format=json"
     merged = json.loads(run("env", f"XDG_CACHE_HOME={tmp_path}", harden, "show", NGINX, *options))
     assert (merged["allocations"], merged["map"]) == (report["allocations"], report["map"])
     assert list(tmp_path.iterdir()) == []

@@ -1,6 +1,7 @@
 """Calls the `harden` command."""
 
 import ctypes
+import hashlib
 import json
 import os
 import subprocess
@@ -18,6 +19,13 @@ def find_harden() -> Path:
     if not path.is_file():
         raise SetupError(f"{path}: not found; run `cargo build --release`, or set HARDEN")
     return path
+
+
+def cached_profile(library: Path) -> Path:
+    """The newest profile of a library file in the command's cache."""
+    digest = hashlib.sha256(library.read_bytes()).hexdigest().encode()
+    cached = Path(os.environ["XDG_CACHE_HOME"]).glob("harden/*.json")
+    return max((path for path in cached if digest in path.read_bytes()), key=os.path.getmtime)
 
 
 def has_protection_keys() -> bool:
