@@ -125,9 +125,10 @@ for group; do
         packages python3 openssl
         nginx
         ;;
-    bench) packages apache2-bin time wrk ;;
+    bench) packages apache2-bin libsodium-dev time wrk ;;
     test)
         packages curl elfutils gdb git
+        packages gpg gpg-agent libcrypt-dev libgcrypt20-dev libsodium-dev minisign perl
         packages chromium lzip rpm time xz-utils zstd
         has go || packages golang-go
         # Large programs and libraries to remove sequences from.

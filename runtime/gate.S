@@ -31,6 +31,7 @@ function harden_gate
     // Should this run off the end of the caller's stack, the fault handler ends the loop.
     copy_arguments gate_copy_start, gate_copy_end
     restore_arguments
+    mov r13, rdi
     bt rbx, RAISES_BIT
     jc .Lcall_raised
     find_function rbx, ebx
@@ -56,6 +57,7 @@ label outer_return
     mov rdx, rbx
     mov rbx, [rbp - 8]
     mov r12, [rbp - 16]
+    mov r13, [rbp - 24]
     .cfi_remember_state
     pop_gate_frame
     ret
@@ -68,6 +70,9 @@ label outer_return
     jc .Llower
 .Lsame_level:
     load_entry r11
+    mov r10, r11
+    shr r10, LENT_BIT
+    jnz lending_call
     find_function r11, r11d
     jmp r11
 .Lraise:
@@ -90,7 +95,8 @@ label unknown_gate
 
 .Llend:
     mov rdi, rax
-    call heap_lend
+    mov rdx, r13
+    call lend_or_wipe
     jmp .Llent
 
 .Lwide_result:
@@ -123,6 +129,27 @@ label unknown_gate
     jmp .Lhas_stack
 label outer_gate_end
 end harden_gate
+
+// A caller that has the domain open may keep a result for longer than that, so it gets a copy too.
+// The table's entry is in r11.
+function lending_call
+    push_gate_frame
+    mov rbx, r11
+    and rsp, -16
+    copy_arguments
+    restore_arguments
+    mov r13, rdi
+    find_function rbx, ebx
+    call r11
+    mov rdi, rax
+    mov rsi, rbx
+    shr rsi, LENT_BIT
+    mov rdx, r13
+    call lend_or_wipe
+    restore_saved_registers
+    pop_gate_frame
+    ret
+end lending_call
 
 // Clears all that a callee may leave a secret in, except rax. Signal frames and the lazy binder
 // would otherwise write it to memory that is less protected.

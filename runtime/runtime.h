@@ -138,6 +138,9 @@ enum service {
 void *call_service(enum service service, void *object, size_t size, enum domain domain);
 void *run_service(enum service service, void *object, size_t size);
 
+// results.c
+void *lend_or_wipe(void *result, unsigned lent_bytes, char *first_argument);
+
 // pages.c
 char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint);
 bool pages_protect(enum domain domain, void *start, size_t size);

@@ -31,6 +31,9 @@ struct table_gate {
     uint16_t lent_bytes;
 };
 
+// With this bit, the bytes of `lent_bytes` are an offset from the first argument and a length.
+enum { WIPES_INSTEAD = 1 << 15 };
+
 // An edge of a tree that decides, from return addresses, whether an allocation goes to a domain's
 // heap. A node is a sorted run of edges. Every allocation starts at the root, so the root's edges
 // come first and have a hash index: together they take a page or two, and stay in the caches.

@@ -1,6 +1,9 @@
 //! What is known about a crypto library, read from a TOML file.
 
 mod check;
+mod names;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -52,6 +55,8 @@ pub struct Model {
     #[serde(default)]
     pub lends: Vec<Lends>,
     #[serde(default)]
+    pub leftovers: Vec<Leftover>,
+    #[serde(default)]
     pub warnings: Vec<Warning>,
     /// The file's text, which is part of a cached profile's name.
     #[serde(skip)]
@@ -96,6 +101,7 @@ pub struct ScratchMappings {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Public {
+    #[serde(deserialize_with = "names::expanded")]
     pub functions: Vec<String>,
     pub bytes: Option<Value>,
     pub length: Option<Value>,
@@ -107,6 +113,7 @@ pub struct Public {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Secret {
+    #[serde(deserialize_with = "names::expanded")]
     pub functions: Vec<String>,
     pub bytes: Value,
     pub length: Value,
@@ -125,8 +132,20 @@ pub struct Condition {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lends {
+    #[serde(deserialize_with = "names::expanded")]
     pub functions: Vec<String>,
     pub length: u16,
+}
+
+/// Dead secret bytes that a successful call leaves in an object which a program may read.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Leftover {
+    #[serde(deserialize_with = "names::expanded")]
+    pub functions: Vec<String>,
+    /// From the first argument.
+    pub offset: u8,
+    pub length: u8,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -263,48 +282,5 @@ impl Driver {
                 })?,
         };
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn built_in_models_parse() {
-        assert!(Model::built_in().iter().any(|m| m.name == "openssl"));
-    }
-
-    #[test]
-    fn values_parse() {
-        let value = |text: &str| Value::try_from(text.to_owned());
-        let loaded = value("u32[arg2]").unwrap();
-        assert_eq!(
-            (loaded.source, loaded.form, loaded.number),
-            (Source::Argument, Form::Load32, 2)
-        );
-        assert_eq!(value("16").unwrap().number, 16);
-        assert_eq!(value("u32(result)").unwrap().source, Source::Result);
-        for wrong in ["", "arg", "arg12", "u32[arg1", "*arg1"] {
-            assert!(value(wrong).is_err(), "{wrong}");
-        }
-    }
-
-    #[test]
-    fn a_mistake_gets_its_line() {
-        let text = BUILT_IN[0].replace("shortest_secret", "shortest");
-        let line = text
-            .lines()
-            .position(|l| l.starts_with("shortest"))
-            .unwrap();
-        let error = Model::parse(&text, Path::new("")).unwrap_err().to_string();
-        assert!(error.starts_with(&format!("line {}: unknown field", line + 1)));
-    }
-
-    #[test]
-    fn windows_text_reads_the_same() {
-        let text = format!("\u{feff}{}", BUILT_IN[0].replace('\n', "\r\n"));
-        let model = Model::parse(&text, Path::new("")).unwrap();
-        assert_eq!(model.public.len(), Model::built_in()[0].public.len());
     }
 }

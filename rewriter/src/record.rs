@@ -41,6 +41,11 @@ impl Record {
         self.numbers("distance", &[at]);
     }
 
+    /// A wrapper of the library's pool, and the ordinary one that some of its calls now go to.
+    pub fn unpooled(&mut self, pooled: Vaddr, ordinary: Vaddr) {
+        self.numbers("unpooled", &[pooled, ordinary]);
+    }
+
     /// The code that the edit adds for the instructions that it moves.
     pub fn stubs(&mut self, range: Range<Vaddr>) {
         self.numbers("stubs", &[range.start, range.end]);

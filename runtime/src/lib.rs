@@ -96,3 +96,12 @@ pub const NOTE_PREFIX: &str = "harden ";
 pub fn note(plan_id: &str, image: usize, address: u64) -> String {
     format!("{NOTE_PREFIX}1 plan {plan_id} image {image} at {address:x}")
 }
+
+/// The most that a gate can lend, and the furthest offset at which it can start to wipe.
+pub const MOST_LENT_BYTES: u16 = 0x7fff;
+pub const FURTHEST_WIPE: u8 = 0x7f;
+
+/// The `lent_bytes` of a gate that wipes part of its first argument's object instead.
+pub fn wiped_bytes(offset: u8, length: u8) -> u16 {
+    (MOST_LENT_BYTES + 1) | u16::from_be_bytes([offset, length])
+}

@@ -1,5 +1,6 @@
 //! Finds the mistakes in a model that is well-formed TOML, and the line of each.
 
+use harden_runtime::{FURTHEST_WIPE, MOST_LENT_BYTES};
 use toml::de::{DeTable, DeValue};
 
 use super::{Form, Model, Public, SCHEMA, Secret, Source};
@@ -160,7 +161,16 @@ pub fn check(model: &Model) -> Checked {
     }
     for (index, rule) in model.lends.iter().enumerate() {
         let path = format!("lends.{index}.length");
-        require(rule.length > 0, path, "`length` must be 1 or more")?;
+        let cause = format!("`length` must lie between 1 and {MOST_LENT_BYTES}");
+        require((1..=MOST_LENT_BYTES).contains(&rule.length), path, cause)?;
+    }
+    for (index, rule) in model.leftovers.iter().enumerate() {
+        let cause = format!("`offset` must be at most {FURTHEST_WIPE}");
+        require(
+            rule.offset <= FURTHEST_WIPE,
+            format!("leftovers.{index}.offset"),
+            cause,
+        )?;
     }
     Ok(())
 }

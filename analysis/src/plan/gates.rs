@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use anyhow::{Result, ensure};
 use harden_cfg::{AddressLoad, Cfg, StackArguments};
 use harden_elf::{Image, Relocation, Vaddr, abi};
-use harden_runtime::{FEW_ARGUMENT_BYTES, MANY_ARGUMENT_BYTES};
+use harden_runtime::{FEW_ARGUMENT_BYTES, MANY_ARGUMENT_BYTES, wiped_bytes};
 
 use crate::profile::Place;
 use crate::{Profile, Target, shown};
@@ -31,7 +31,8 @@ pub struct Gate {
     pub many_arguments: bool,
     /// It may return a value in rdx, xmm0 or xmm1, so those are not cleared.
     pub wide_result: bool,
-    /// It returns a pointer to this many public bytes inside a protected object.
+    /// It returns a pointer to this many public bytes inside a protected object, or this is what
+    /// [`wiped_bytes`] gives.
     pub lent_bytes: u16,
 }
 
@@ -92,12 +93,16 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
         .chain(relocations.iter().map(stored))
         .chain(loads.iter().map(|load| load.target))
         .collect();
-    let lent: HashMap<Place, u16> = (target.model_of(index).lends.iter())
-        .flat_map(|rule| target.exported(&rule.functions).map(|at| (at, rule.length)))
+    let model = target.model_of(index);
+    let lends = (model.lends.iter()).map(|rule| (&rule.functions, rule.length));
+    let wipes = (model.leftovers.iter())
+        .map(|rule| (&rule.functions, wiped_bytes(rule.offset, rule.length)));
+    let lent: HashMap<Place, u16> = (lends.chain(wipes))
+        .flat_map(|(names, bytes)| target.exported(names).map(move |at| (at, bytes)))
         .collect();
     let lent_bytes = |entry| lent.get(&Place::new(index, entry)).copied().unwrap_or(0);
     entries.retain(|&entry| lent_bytes(entry) > 0 || cfg.touches_memory(image, entry));
-    let ungated: Vec<Place> = target.exported(&target.model_of(index).ungated).collect();
+    let ungated: Vec<Place> = target.exported(&model.ungated).collect();
     entries.retain(|&entry| !ungated.contains(&Place::new(index, entry)));
     symbols.retain(|symbol| entries.contains(&symbol.1));
     dynamic_tags.retain(|tag| entries.contains(&tag.1));
@@ -127,7 +132,7 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
                 Change::Keep
             },
             seen: runs(entry).is_some(),
-            hot: runs(entry).is_some() && address_taken.contains(&entry),
+            hot: runs(entry).is_some() && address_taken.contains(&entry) && lent_bytes(entry) == 0,
             many_arguments: has_many_arguments(image, cfg, entry)?,
             wide_result: !target.model_of(index).results_fit_rax,
             lent_bytes: lent_bytes(entry),

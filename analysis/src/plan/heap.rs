@@ -183,10 +183,13 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
             rules.retain(|_| always);
         } else {
             if let Some(binding) = pooled.remove(&place) {
-                // The call is bound once and for all, so it cannot depend on its callers.
-                rules.retain(|_| always);
-                heap.unpooled
-                    .extend(always.then_some((place.member(), binding)));
+                // The call is bound once and for all. Where that takes other objects out of the
+                // pool too, temporaries are not worth it.
+                let lasts = |c: &Traced| escapes(c) && is_secret(c.1) && !c.1.is_shared();
+                match always || contexts.iter().any(lasts) {
+                    true => heap.unpooled.push((place.member(), binding)),
+                    false => rules.clear(),
+                }
             }
             rules.retain(|rule| tree::can_walk(target, rule));
             all_rules.extend(rules.iter().cloned());

@@ -15,6 +15,8 @@ pub mod variables;
 mod verdicts;
 mod warnings;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use harden_elf::Vaddr;
 
@@ -43,6 +45,8 @@ pub struct MemberPlan {
     /// PLT slots that lead to another library of the domain, each with its function.
     pub shortcuts: Vec<(Vaddr, Place)>,
     pub verdicts: Vec<Verdict>,
+    /// Wrappers of its own pool, each with the one that some of the `bindings` put in its place.
+    pub unpooled: BTreeSet<(Vaddr, Vaddr)>,
     /// Its calls of `mmap` go to the runtime.
     pub maps_scratch: bool,
 }
@@ -96,12 +100,12 @@ impl Plan {
             sites.any(|site| site.member() == index)
         };
         let enclose = |index| {
-            let unpooled = heap.unpooled.iter().filter(|call| call.0 == index);
             let mut bindings = bindings::plan(target, index);
-            bindings.extend(unpooled.map(|call| call.1));
+            let unpooled = own_memory::leave_pool(target, index, &heap.unpooled, &mut bindings);
             Ok(MemberPlan {
                 gates: gates::plan(target, profile, index)?,
                 bindings,
+                unpooled,
                 maps_scratch: target.model_of(index).allocator.scratch_mappings.is_some()
                     || maps_for_program(index),
                 shortcuts: bindings::shortcuts(target, index),

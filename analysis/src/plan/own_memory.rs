@@ -73,3 +73,20 @@ pub fn pooled_calls(target: &Target) -> BTreeMap<Place, Binding> {
     }
     calls
 }
+
+/// Adds a member's share of `calls` to its bindings. Returns each wrapper with its replacement.
+pub fn leave_pool(
+    target: &Target,
+    index: usize,
+    calls: &[(usize, Binding)],
+    bindings: &mut Vec<Binding>,
+) -> BTreeSet<(Vaddr, Vaddr)> {
+    let mut pairs = BTreeSet::new();
+    for &(_, call) in calls.iter().filter(|call| call.0 == index) {
+        let pooled = target.members[index].cfg.resolve(call.branch.target);
+        pairs.extend(pooled.map(|pooled| (pooled, call.function)));
+        bindings.retain(|other| other.branch.at != call.branch.at);
+        bindings.push(call);
+    }
+    pairs
+}

@@ -28,7 +28,9 @@ impl Image {
     /// Whether its thread-local block ends at the thread pointer, as no library's does.
     pub fn owns_first_tls(&self) -> bool {
         let flags = self.dynamic(abi::DT_FLAGS_1).unwrap_or(0);
-        self.is_program() || !self.is_position_independent() || flags & u64::from(abi::DF_1_PIE) != 0
+        self.is_program()
+            || !self.is_position_independent()
+            || flags & u64::from(abi::DF_1_PIE) != 0
     }
 
     /// How far below the thread pointer a program's `PT_TLS` starts.

@@ -41,6 +41,8 @@ pub struct Edit {
     pub data: Vec<MovedData>,
     pub distances: Vec<u64>,
     pub stubs: Vec<Range<u64>>,
+    /// A function, and another that its calls may now go to.
+    pub unpooled: Vec<(u64, u64)>,
 }
 
 /// The edits in the order in which they were made, or `None` if one is damaged or missing.
@@ -73,6 +75,7 @@ fn parse(text: &str) -> Option<Edit> {
                 copy: number(copy)?,
             }),
             ["distance", at] => edit.distances.push(number(at)?),
+            ["unpooled", from, to] => edit.unpooled.push((number(from)?, number(to)?)),
             ["stubs", start, end] => edit.stubs.push(range(start, end)?),
             _ => return None,
         }

@@ -12,7 +12,7 @@ use object::elf;
 use super::dynamic::{Dynamic, slot_behind};
 use super::loaded::Loaded;
 use super::stubs::{Lead, Stubs};
-use super::{Check, Verdict};
+use super::{Check, Verdict, record};
 use crate::xed::Instruction;
 
 /// How far before its first changed byte a retargeted instruction may start, likeliest first.
@@ -35,10 +35,14 @@ struct Routes<'a> {
     /// The slots that name one of the file's own functions.
     own_slots: HashMap<u64, u64>,
     known: HashMap<u64, Destination>,
+    /// The allocator's wrappers that the record lets stand in for others.
+    unpooled: Vec<(u64, u64)>,
 }
 
 pub fn check(file: &Loaded, stock: &Loaded, stubs: &Stubs, verdict: &mut Verdict) {
     let mut routes = Routes::new(stock, stubs);
+    let edits = record::read(file).ok().flatten().unwrap_or_default();
+    routes.unpooled = edits.into_iter().flat_map(|edit| edit.unpooled).collect();
     for range in code_of(stock) {
         compare_code(file, range, &mut routes, verdict);
     }
@@ -129,6 +133,7 @@ impl<'a> Routes<'a> {
             stubs,
             own_slots: own_slots.collect(),
             known: HashMap::new(),
+            unpooled: Vec::new(),
         }
     }
 
@@ -155,7 +160,14 @@ impl<'a> Routes<'a> {
                 .copied()
                 .unwrap_or(Lead::Function(target))
             {
-                Lead::Function(function) => original == self.of_code(function),
+                Lead::Function(function) => {
+                    let is_recorded = |&(from, to): &(u64, u64)| {
+                        (Destination::Code(from), to) == (original, function)
+                    };
+                    original == self.of_code(function)
+                        || (before.mnemonic().starts_with("CALL")
+                            && self.unpooled.iter().any(is_recorded))
+                }
                 Lead::Import(slot) => original == self.of_slot(slot),
                 Lead::Elsewhere => matches!(original, Destination::Slot(_)),
             }

@@ -11,6 +11,7 @@ use harden_runtime::tables::{FIRST_GATE, Gate};
 use super::calls::{self, redirect, retarget};
 use super::stubs::{self, ENDBR64, Request, Stub};
 use super::verdicts;
+use crate::record::Record;
 
 /// The stub on each function's entry.
 pub type Stubs = HashMap<Vaddr, Stub>;
@@ -50,6 +51,11 @@ pub fn enclose(
             for binding in &own.bindings {
                 redirect(editor, image, &binding.branch, binding.function)?;
             }
+            let mut record = Record::default();
+            for &(pooled, ordinary) in &own.unpooled {
+                record.unpooled(pooled, ordinary);
+            }
+            record.write(image, editor)?;
             verdicts::apply(editor, &own.verdicts, links)?;
         }
         let wanted = calls::prepare(editor, on_calls, index)?.into_iter();
