@@ -8,6 +8,16 @@ use std::process::Command;
 use harden_build::{compile, out_dir, run};
 
 const CMAKE_NEEDS: &str = "CMake, make, a C++ compiler, Perl and zlib's headers";
+/// The files of `tracer/` that both of its clients are made of.
+const TRACER_CORE: [&str; 7] = [
+    "config",
+    "flow",
+    "instrument",
+    "shadow",
+    "special",
+    "store",
+    "string",
+];
 
 fn dynamorio_source() -> PathBuf {
     let cargo = env::var_os("CARGO").expect("Cargo sets CARGO");
@@ -108,21 +118,33 @@ fn list_models() {
     write_list("models.rs", &Vec::from_iter(paths.iter().map(include)));
 }
 
+fn build_tracers(dynamorio: &Path) {
+    let mut for_workloads = compile("tracer/workload", "workload-tracer.so");
+    for_workloads.args(TRACER_CORE.map(|name| format!("tracer/{name}.c")));
+    for mut command in [compile("tracer", "tracer.so"), for_workloads] {
+        run(
+            command
+                .args(["-shared", "-nostdlib", "-s", "-Wl,-z,defs", "-isystem"])
+                .arg(dynamorio.join("include"))
+                .arg("-L")
+                .arg(out_dir())
+                .arg("-ldynamorio"),
+            "a C compiler",
+        );
+    }
+    run(
+        compile("tracer/launcher", "launcher").arg("-s"),
+        "a C compiler",
+    );
+}
+
 fn main() {
     println!("cargo::rerun-if-env-changed=HARDEN_DYNAMORIO");
     let dynamorio = env::var_os("HARDEN_DYNAMORIO").map_or_else(build_dynamorio, PathBuf::from);
     let library = dynamorio.join("lib64/release/libdynamorio.so");
     fs::copy(&library, out_dir().join("libdynamorio.so"))
         .unwrap_or_else(|error| panic!("{}: {error}; check HARDEN_DYNAMORIO", library.display()));
-    run(
-        compile("tracer", "tracer.so")
-            .args(["-shared", "-nostdlib", "-s", "-Wl,-z,defs", "-isystem"])
-            .arg(dynamorio.join("include"))
-            .arg("-L")
-            .arg(out_dir())
-            .arg("-ldynamorio"),
-        "a C compiler",
-    );
+    build_tracers(&dynamorio);
     build_drivers();
     list_models();
 }

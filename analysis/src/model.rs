@@ -20,7 +20,7 @@ const BUILT_IN: &[&str] = include!(concat!(env!("OUT_DIR"), "/models.rs"));
 const BUILT_IN_DRIVERS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/drivers.rs"));
 
 /// How many of a hooked function's arguments the tracer keeps.
-const ARGUMENTS: u64 = 12;
+pub(crate) const ARGUMENTS: u64 = 12;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

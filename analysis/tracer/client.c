@@ -5,6 +5,7 @@
 #include "objects.h"
 #include "output.h"
 #include "propagate.h"
+#include "special.h"
 
 #include <signal.h>
 #include <string.h>
@@ -56,7 +57,7 @@ void on_scattered_access(struct instruction *at) {
     dr_get_mcontext(context, &state);
     instr_t *instr = instr_create(context);
     decode(context, (byte *)(at->offset + config.images[at->image].bias), instr);
-    propagate_scattered(begin(context), at, instr, &state);
+    special_scattered(begin(context), at, instr, &state);
     end();
     instr_destroy(context, instr);
 }
@@ -78,9 +79,8 @@ static void on_thread_start(void *context) {
         memset(thread->registers, 0, sizeof thread->registers);
         thread->node = thread->depth = thread->in_allocator = thread->pending_count = 0;
     } else {
-        size_t words = (BUFFERED_BLOCKS + 1) * (size_t)(1 + BLOCK_INSTRUCTIONS * MOST_RECORDED);
         thread = store_reserve(sizeof *thread);
-        thread->records = store_reserve(words * sizeof *thread->records);
+        thread->records = store_reserve(BUFFER_WORDS * sizeof *thread->records);
         thread->frames = store_reserve((MOST_FRAMES + 1) * sizeof *thread->frames);
     }
     end();

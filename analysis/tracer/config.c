@@ -1,5 +1,6 @@
 #include "config.h"
 
+#include "observer.h"
 #include "store.h"
 
 #include <string.h>
@@ -8,13 +9,7 @@ struct config config = {.image_count = 1};
 
 static struct map functions;
 
-// The file is a sequence of fields, each ended by a zero byte, so that paths need no quoting.
-struct fields {
-    const char *next;
-    const char *end;
-};
-
-static const char *text(struct fields *fields) {
+const char *config_text(struct fields *fields) {
     const char *field = fields->next;
     if (field >= fields->end)
         fail("the configuration is cut short");
@@ -22,9 +17,9 @@ static const char *text(struct fields *fields) {
     return field;
 }
 
-static uint64_t number(struct fields *fields) {
+uint64_t config_number(struct fields *fields) {
     uint64_t result = 0;
-    for (const char *digit = text(fields); *digit; digit++)
+    for (const char *digit = config_text(fields); *digit; digit++)
         result = result * 10 + (uint64_t)(*digit - '0');
     return result;
 }
@@ -43,49 +38,54 @@ static unsigned claim(unsigned *count, unsigned most) {
 }
 
 static void read_value(struct fields *fields, struct value *value) {
-    value->source = number(fields);
-    value->form = number(fields);
-    value->number = number(fields);
+    value->source = config_number(fields);
+    value->form = config_number(fields);
+    value->number = config_number(fields);
 }
 
 static void read_hook(struct fields *fields, struct hook *hook) {
-    hook->image = number(fields);
-    hook->offset = number(fields);
-    hook->action = number(fields);
+    hook->image = config_number(fields);
+    hook->offset = config_number(fields);
+    hook->action = config_number(fields);
     read_value(fields, &hook->pointer);
     read_value(fields, &hook->length);
     read_value(fields, &hook->extra);
-    hook->expected = number(fields);
-    hook->except_from = number(fields);
+    hook->expected = config_number(fields);
+    hook->except_from = config_number(fields);
 }
 
 static void read_entry(struct fields *fields) {
-    const char *kind = text(fields);
+    const char *kind = config_text(fields);
     if (!strcmp(kind, "output")) {
-        copy_path(config.output, text(fields));
+        copy_path(config.output, config_text(fields));
     } else if (!strcmp(kind, "secret-files")) {
         unsigned index = claim(&config.secret_file_count, MOST_SECRET_FILES);
-        config.secret_files[index].tags = number(fields);
-        copy_path(config.secret_files[index].prefix, text(fields));
+        config.secret_files[index].tags = config_number(fields);
+        copy_path(config.secret_files[index].prefix, config_text(fields));
     } else if (!strcmp(kind, "shortest-secret")) {
-        config.shortest_secret = number(fields);
+        config.shortest_secret = config_number(fields);
     } else if (!strcmp(kind, "function")) {
-        uint64_t image = number(fields);
-        *map_at(&functions, image << 48 | number(fields)) = 1;
+        uint64_t image = config_number(fields);
+        *map_at(&functions, image << 48 | config_number(fields)) = 1;
     } else if (!strcmp(kind, "image")) {
         struct image *image = &config.images[claim(&config.image_count, MOST_IMAGES)];
-        image->role = number(fields);
-        copy_path(image->path, text(fields));
+        image->role = config_number(fields);
+        copy_path(image->path, config_text(fields));
     } else if (!strcmp(kind, "hook")) {
         read_hook(fields, &config.hooks[claim(&config.hook_count, MOST_HOOKS)]);
     } else if (!strcmp(kind, "wrapper")) {
         struct range *range = &config.wrappers[claim(&config.wrapper_count, MOST_RANGES)];
-        range->image = number(fields);
-        range->start = number(fields);
-        range->end = number(fields);
-    } else {
+        range->image = config_number(fields);
+        range->start = config_number(fields);
+        range->end = config_number(fields);
+    } else if (!observer_configure(kind, fields)) {
         fail("the configuration has an unknown entry");
     }
+}
+
+void config_parse(const char *bytes, size_t size) {
+    for (struct fields fields = {bytes, bytes + size}; fields.next < fields.end;)
+        read_entry(&fields);
 }
 
 void config_read(const char *path) {
@@ -97,8 +97,7 @@ void config_read(const char *path) {
     if (dr_read_file(file, bytes, size) != (ssize_t)size)
         fail("cannot read the configuration");
     dr_close_file(file);
-    for (struct fields fields = {bytes, bytes + size}; fields.next < fields.end;)
-        read_entry(&fields);
+    config_parse(bytes, size);
 }
 
 static struct image *image_of(const module_data_t *module) {
@@ -152,4 +151,34 @@ uint8_t config_file_tags(const char *path) {
             return files->tags;
     }
     return 0;
+}
+
+bool config_has_hook(unsigned image, uint64_t offset) {
+    for (unsigned i = 0; i < config.hook_count; i++)
+        if (config_hook_is_at(&config.hooks[i], image, offset))
+            return true;
+    return false;
+}
+
+size_t config_text_length(uintptr_t address) {
+    size_t length = 0;
+    char byte;
+    while (length < LARGEST_OUTPUT && dr_safe_read((void *)(address + length), 1, &byte, NULL) && byte)
+        length++;
+    return length;
+}
+
+uint64_t config_evaluate(const struct value *value, const uint64_t *arguments, uint64_t result) {
+    uint64_t number = value->source == FROM_ARGUMENT ? arguments[value->number % ARGUMENTS]
+                      : value->source == FROM_RESULT ? result
+                                                     : value->number;
+    if (value->form == AS_IS)
+        return number;
+    if (value->form == AS_INT)
+        return (uint32_t)number;
+    if (value->form == TEXT_LENGTH)
+        return config_text_length(number);
+    uint64_t loaded = 0;
+    dr_safe_read((void *)number, value->form == LOAD_32 ? 4 : 8, &loaded, NULL);
+    return loaded;
 }

@@ -21,10 +21,13 @@ struct image {
     uintptr_t bias;
 };
 
+// A failed call may leave its output length unset.
+enum { ARGUMENTS = 12, REGISTER_ARGUMENTS = 6, LARGEST_OUTPUT = 64 << 20 };
+
 // A number known when a hooked function returns: `source`, cut to an int or followed in memory.
 struct value {
     enum { FROM_CONSTANT, FROM_ARGUMENT, FROM_RESULT } source;
-    enum { AS_IS, AS_INT, LOAD_32, LOAD_64 } form;
+    enum { AS_IS, AS_INT, LOAD_32, LOAD_64, TEXT_LENGTH } form;
     uint64_t number;
 };
 
@@ -36,6 +39,14 @@ enum action {
     ACTION_PUBLIC_RESULT, // The result is public.
     ACTION_WIPE,          // The library wipes the object at `pointer`.
     ACTION_CONNECTION,    // Like ACTION_PUBLIC, but the bytes become connection secrets.
+    // The rest are for workloads. Of the first two, `expected` is the source's number.
+    ACTION_SECRET,         // On entry, `length` bytes at `pointer` are secret.
+    ACTION_SECRET_WRITTEN, // They are on return.
+    ACTION_PUBLIC_ARGUMENT, // They are public on entry and on return.
+    ACTION_PRINT, // `length` times `extra` bytes go to the stream in argument `expected`.
+    ACTION_BUFFER, // It allocates the buffer of the stream in its first argument.
+    ACTION_POOL, // It hands out `length` bytes of an arena.
+    ACTION_RESOLVE, // It is an IFUNC resolver, and the next hook is for the function that it picks.
 };
 
 struct hook {
@@ -71,6 +82,16 @@ struct config {
 
 extern struct config config;
 
+// A configuration is a sequence of fields, each ended by a zero byte, so that paths need no quoting.
+struct fields {
+    const char *next;
+    const char *end;
+};
+
+const char *config_text(struct fields *fields);
+uint64_t config_number(struct fields *fields);
+
+void config_parse(const char *bytes, size_t size);
 void config_read(const char *path);
 void config_image_loaded(const module_data_t *module);
 void config_image_unloaded(const module_data_t *module);
@@ -79,3 +100,12 @@ bool config_is_wrapper(unsigned image, uint64_t offset);
 // Whether one of the domain's functions starts here.
 bool config_is_function(unsigned image, uint64_t offset);
 uint8_t config_file_tags(const char *path);
+
+static inline bool config_hook_is_at(const struct hook *hook, unsigned image, uint64_t offset) {
+    return hook->offset == offset && hook->image == image;
+}
+
+bool config_has_hook(unsigned image, uint64_t offset);
+uint64_t config_evaluate(const struct value *value, const uint64_t *arguments, uint64_t result);
+// Of a string in the program's memory, as far as that can be read.
+size_t config_text_length(uintptr_t address);

@@ -50,7 +50,7 @@ static const int vector_saves[] = {
 static const int vector_restores[] = {OP_fxrstor32, OP_fxrstor64, OP_xrstor32, OP_xrstor64, 0};
 // clang-format on
 
-static bool is_one_of(int opcode, const int *list) {
+bool flow_is_one_of(int opcode, const int *list) {
     while (*list && *list != opcode)
         list++;
     return *list;
@@ -135,7 +135,7 @@ static bool keeps_old_value(instr_t *instr, opnd_t output) {
         return instr_is_predicated(instr);
     bool is_scalar_load = (opcode == OP_movss || opcode == OP_movsd) && instr_reads_memory(instr);
     return opnd_is_reg_partial(output) && !is_scalar_load && !instr_zeroes_ymmh(instr) &&
-           !is_one_of(opcode, low_moves);
+           !flow_is_one_of(opcode, low_moves);
 }
 
 static void narrow_to_low_part(struct flow *flow, instr_t *instr) {
@@ -155,11 +155,11 @@ static void describe_data_flow(instr_t *instr, struct flow *flow, opnd_t *record
             add_input(flow, recorded, opnd_create_reg(opnd_get_base(source)));
             add_input(flow, recorded, opnd_create_reg(opnd_get_index(source)));
         } else if (opcode != OP_lea && !(opcode == OP_leave && opnd_is_reg(source)) &&
-                   !is_one_of(opcode, untagged_results)) {
+                   !flow_is_one_of(opcode, untagged_results)) {
             add_input(flow, recorded, source);
         }
     }
-    if (is_one_of(opcode, self_cancelling) && !instr_reads_memory(instr) &&
+    if (flow_is_one_of(opcode, self_cancelling) && !instr_reads_memory(instr) &&
         flow->input_count == 2 && flow->inputs[0].tags == flow->inputs[1].tags)
         flow->input_count = 0;
     for (int i = 0; i < instr_num_dsts(instr); i++) {
@@ -168,10 +168,10 @@ static void describe_data_flow(instr_t *instr, struct flow *flow, opnd_t *record
         if (keeps_old_value(instr, output))
             add_input(flow, recorded, output);
     }
-    bool is_low_move = is_one_of(opcode, low_moves);
+    bool is_low_move = flow_is_one_of(opcode, low_moves);
     if (is_low_move)
         narrow_to_low_part(flow, instr);
-    flow->kind = is_low_move || is_one_of(opcode, bytewise) ? FLOW_COPY : FLOW_MIX;
+    flow->kind = is_low_move || flow_is_one_of(opcode, bytewise) ? FLOW_COPY : FLOW_MIX;
     for (unsigned i = 0; i < flow->input_count; i++)
         flow->wide |= flow->inputs[i].size > 8;
     for (unsigned i = 0; i < flow->output_count; i++)
@@ -221,8 +221,8 @@ bool flow_describe(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECOR
             add_output(flow, recorded, instr, instr_get_dst(instr, 0));
     } else if (opcode == OP_vzeroupper || opcode == OP_vzeroall) {
         flow->kind = opcode == OP_vzeroupper ? FLOW_CLEAR_UPPER : FLOW_CLEAR_VECTORS;
-    } else if (is_one_of(opcode, vector_saves) || is_one_of(opcode, vector_restores)) {
-        flow->kind = is_one_of(opcode, vector_saves) ? FLOW_SAVE_VECTORS : FLOW_RESTORE_VECTORS;
+    } else if (flow_is_one_of(opcode, vector_saves) || flow_is_one_of(opcode, vector_restores)) {
+        flow->kind = flow_is_one_of(opcode, vector_saves) ? FLOW_SAVE_VECTORS : FLOW_RESTORE_VECTORS;
         flow->wide = instr_is_xsave(instr) || instr_is_xrstor(instr);
         record(flow, recorded, memory_operand(instr));
     } else {

@@ -16,7 +16,11 @@ enum flow_kind {
     FLOW_RESTORE_VECTORS,
 };
 
-enum { MOST_INPUTS = 5, MOST_OUTPUTS = 4, MOST_RECORDED = 3, IN_REGISTER = 0xff };
+enum { MOST_INPUTS = 5, MOST_OUTPUTS = 4, MOST_RECORDED = 5, IN_REGISTER = 0xff };
+
+// A buffer holds this many blocks of at most BLOCK_INSTRUCTIONS.
+enum { BUFFERED_BLOCKS = 512, BLOCK_INSTRUCTIONS = 256, RECORD_HEADER = 2 };
+enum { BUFFER_WORDS = (BUFFERED_BLOCKS + 1) * (RECORD_HEADER + BLOCK_INSTRUCTIONS * MOST_RECORDED) };
 
 struct operand {
     uint8_t record; // Which recorded address, or IN_REGISTER.
@@ -33,11 +37,13 @@ struct flow {
     uint8_t output_count;
     uint8_t recorded;
     bool wide; // Some operand is larger than 8 bytes.
+    uint8_t traits; // For the observer.
     struct operand inputs[MOST_INPUTS];
     struct operand outputs[MOST_OUTPUTS];
 };
 
-// A record in a thread's buffer is a pointer to one of these, then each flow's addresses.
+// A record in a thread's buffer is what `observer_block` made of one of these, the stack pointer,
+// and each flow's addresses.
 struct block {
     uint64_t runs;
     uint32_t instruction_count;
@@ -53,6 +59,9 @@ struct block {
 // Describes `instr`, and lists the operands whose addresses must be recorded before it runs.
 // Returns false if it neither moves tags nor touches memory.
 bool flow_describe(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECORDED]);
+
+// The list ends with 0.
+bool flow_is_one_of(int opcode, const int *list);
 
 // Whether the bytes that it touches depend on a mask or on a vector of indices.
 bool flow_is_scattered(instr_t *instr);

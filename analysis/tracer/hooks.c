@@ -4,33 +4,6 @@
 
 #include <string.h>
 
-// A failed call may leave its output length unset.
-enum { LARGEST_OUTPUT = 64 << 20, REGISTER_ARGUMENTS = 6 };
-
-static bool is_at(const struct hook *hook, unsigned image, uint64_t offset) {
-    return hook->offset == offset && hook->image == image;
-}
-
-bool hooks_exist_at(unsigned image, uint64_t offset) {
-    for (unsigned i = 0; i < config.hook_count; i++)
-        if (is_at(&config.hooks[i], image, offset))
-            return true;
-    return false;
-}
-
-static uint64_t evaluate(const struct value *value, const struct pending *call, uint64_t result) {
-    uint64_t number = value->source == FROM_ARGUMENT ? call->arguments[value->number % ARGUMENTS]
-                      : value->source == FROM_RESULT ? result
-                                                     : value->number;
-    if (value->form == AS_IS)
-        return number;
-    if (value->form == AS_INT)
-        return (uint32_t)number;
-    uint64_t loaded = 0;
-    dr_safe_read((void *)number, value->form == LOAD_32 ? 4 : 8, &loaded, NULL);
-    return loaded;
-}
-
 static bool is_allocator(const struct hook *hook) {
     return hook->action <= ACTION_FREE;
 }
@@ -54,7 +27,7 @@ static void enter(struct thread *thread, const struct pending *call) {
     if (called_from(thread, hook->except_from) || thread->in_allocator)
         return;
     if (hook->action == ACTION_WIPE) {
-        struct object *object = object_at(evaluate(&hook->pointer, call, 0));
+        struct object *object = object_at(config_evaluate(&hook->pointer, call->arguments, 0));
         if (object)
             object->wiped = true;
         return;
@@ -90,16 +63,16 @@ void hooks_enter(struct thread *thread, const struct instruction *entry,
     dr_safe_read((void *)(state->rsp + 8), sizeof(uint64_t) * (ARGUMENTS - REGISTER_ARGUMENTS),
                  &call.arguments[REGISTER_ARGUMENTS], NULL);
     for (call.hook = config.hooks; call.hook < config.hooks + config.hook_count; call.hook++)
-        if (is_at(call.hook, entry->image, entry->offset))
+        if (config_hook_is_at(call.hook, entry->image, entry->offset))
             enter(thread, &call);
     watch_newest(thread);
 }
 
 static void leave(struct thread *thread, const struct pending *call, uint64_t result) {
     const struct hook *hook = call->hook;
-    uint64_t pointer = evaluate(&hook->pointer, call, result);
-    uint64_t length = evaluate(&hook->length, call, result);
-    uint64_t extra = evaluate(&hook->extra, call, result);
+    uint64_t pointer = config_evaluate(&hook->pointer, call->arguments, result);
+    uint64_t length = config_evaluate(&hook->length, call->arguments, result);
+    uint64_t extra = config_evaluate(&hook->extra, call->arguments, result);
     if (hook->action == ACTION_PUBLIC || hook->action == ACTION_CONNECTION) {
         if (pointer && length <= LARGEST_OUTPUT && extra == hook->expected)
             objects_declassify(pointer, length, hook->action == ACTION_PUBLIC ? 0 : TAG_CONNECTION);

@@ -3,7 +3,6 @@
 
 #include "thread.h"
 
-bool hooks_exist_at(unsigned image, uint64_t offset);
 void hooks_enter(struct thread *thread, const struct instruction *entry,
                  const dr_mcontext_t *state);
 void hooks_return(struct thread *thread, uintptr_t slot, uint64_t result);

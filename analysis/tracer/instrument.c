@@ -4,13 +4,10 @@
 // The inserted code uses mov, lea and jrcxz alone, and so never has to save the flags.
 #include "instrument.h"
 
-#include "hooks.h"
-#include "propagate.h"
+#include "observer.h"
 #include "store.h"
 
 #include <string.h>
-
-enum { MOST_INSTRUCTIONS = 1 << 26 };
 
 struct block *instrument_blocks;
 struct instruction *instrument_instructions;
@@ -82,7 +79,7 @@ static instr_t *when_rcx_is_zero(struct cursor at) {
     return end;
 }
 
-static void open_record(struct cursor at, struct block *block) {
+static void open_record(struct cursor at, struct block *block, uintptr_t name) {
     EMIT(at, mov_st, SLOT(saved_rcx), RCX);
     EMIT(at, mov_ld, RCX, SLOT(blocks_left));
     EMIT(at, lea, RCX, sum(DR_REG_RCX, DR_REG_NULL, -1));
@@ -91,15 +88,29 @@ static void open_record(struct cursor at, struct block *block) {
     dr_insert_clean_call(at.context, at.code, at.before, (void *)on_buffer_full, false, 0);
     instrlist_meta_preinsert(at.code, at.before, end);
     EMIT(at, mov_ld, RCX, SLOT(next_record));
-    EMIT(at, mov_st, OPND_CREATE_MEM32(DR_REG_RCX, 0), OPND_CREATE_INT32((int)(uintptr_t)block));
+    EMIT(at, mov_st, OPND_CREATE_MEM32(DR_REG_RCX, 0), OPND_CREATE_INT32((int)name));
     EMIT(at, mov_st, OPND_CREATE_MEM32(DR_REG_RCX, 4),
-         OPND_CREATE_INT32((int)((uintptr_t)block >> 32)));
+         OPND_CREATE_INT32((int)(name >> 32)));
+    EMIT(at, mov_st, OPND_CREATE_MEMPTR(DR_REG_RCX, 8), opnd_create_reg(DR_REG_RSP));
     EMIT(at, lea, RCX, sum(DR_REG_RCX, DR_REG_NULL, (int)(8 * block->record_size)));
     EMIT(at, mov_st, SLOT(next_record), RCX);
     EMIT(at, mov_ld, RCX, SLOT(saved_rcx));
 }
 
+static void record_register(struct cursor at, reg_id_t reg, int words_from_end) {
+    reg_id_t scratch = reg == DR_REG_RCX ? DR_REG_RAX : DR_REG_RCX;
+    EMIT(at, mov_st, SLOT(saved_rcx), opnd_create_reg(scratch));
+    EMIT(at, mov_ld, opnd_create_reg(scratch), SLOT(next_record));
+    EMIT(at, mov_st, OPND_CREATE_MEMPTR(scratch, -8 * words_from_end), opnd_create_reg(reg));
+    EMIT(at, mov_ld, opnd_create_reg(scratch), SLOT(saved_rcx));
+}
+
 static void record_address(struct cursor at, opnd_t memory, int words_from_end) {
+    if (opnd_is_near_base_disp(memory) && reg_is_64bit(opnd_get_base(memory)) &&
+        opnd_get_index(memory) == DR_REG_NULL && !opnd_get_disp(memory)) {
+        record_register(at, opnd_get_base(memory), words_from_end);
+        return;
+    }
     EMIT(at, mov_st, SLOT(saved_rcx), RCX);
     EMIT(at, mov_st, SLOT(saved_rax), RAX);
     if (opnd_is_base_disp(memory)) {
@@ -145,7 +156,7 @@ static unsigned cut_block(void *context, instrlist_t *code) {
     unsigned count = 0;
     instr_t *instr = instrlist_first(code);
     for (; instr && count < BLOCK_INSTRUCTIONS; instr = instr_get_next(instr), count++)
-        if (count && (is_atomic(instr) || flow_is_scattered(instr)))
+        if (count && (is_atomic(instr) || flow_is_scattered(instr) || observer_ends_block(instr_get_prev(instr))))
             break;
     while (instr) {
         instr_t *next = instr_get_next(instr);
@@ -158,7 +169,7 @@ static unsigned cut_block(void *context, instrlist_t *code) {
 
 static void call_before_block(struct cursor at, struct instruction *first) {
     opnd_t argument = OPND_CREATE_INTPTR(first);
-    if (hooks_exist_at(first->image, first->offset))
+    if (config_has_hook(first->image, first->offset))
         dr_insert_clean_call(at.context, at.code, at.before, (void *)on_hooked_entry, false, 1,
                              argument);
     if (flow_is_scattered(at.before))
@@ -176,7 +187,7 @@ void instrument_block(void *context, instrlist_t *code) {
     if (!count)
         return;
     struct block *block = store_take(sizeof *block + count * sizeof *block->flows);
-    *block = (struct block){.record_size = 1,
+    *block = (struct block){.record_size = RECORD_HEADER,
                             .instructions = store_take(count * sizeof(struct instruction *)),
                             .next = instrument_blocks};
     instrument_blocks = block;
@@ -185,6 +196,7 @@ void instrument_block(void *context, instrlist_t *code) {
         *flow = (struct flow){.at = intern_instruction(context, instr)};
         block->instructions[block->instruction_count++] = flow->at;
         if (flow_describe(instr, flow, recorded[block->flow_count])) {
+            observer_refine(instr, flow, recorded[block->flow_count]);
             flow_sources[block->flow_count++] = instr;
             block->record_size += flow->recorded;
             block->access_count += flow->recorded != 0;
@@ -195,8 +207,8 @@ void instrument_block(void *context, instrlist_t *code) {
 
     struct cursor at = {context, code, instrlist_first(code)};
     call_before_block(at, block->instructions[0]);
-    open_record(at, block);
-    int words_left = (int)block->record_size - 1;
+    open_record(at, block, (uintptr_t)observer_block(block, code));
+    int words_left = (int)block->record_size - RECORD_HEADER;
     for (unsigned i = 0; i < block->flow_count; i++) {
         at.before = flow_sources[i];
         for (unsigned j = 0; j < block->flows[i].recorded; j++)

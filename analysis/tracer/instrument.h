@@ -3,6 +3,8 @@
 
 #include "flow.h"
 
+enum { MOST_INSTRUCTIONS = 1 << 26 };
+
 // Every block made so far, and every instruction by id.
 extern struct block *instrument_blocks;
 extern struct instruction *instrument_instructions;

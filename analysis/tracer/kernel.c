@@ -1,14 +1,13 @@
 #include "kernel.h"
 
 #include "objects.h"
-#include "propagate.h"
+#include "special.h"
+#include "system.h"
 
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/ucontext.h>
 
 uint64_t kernel_tagged_output;
 
@@ -21,20 +20,11 @@ struct transfer {
     uint8_t tags;
 };
 
-static long read_link(const char *path, char *target, size_t size) {
-    long result;
-    __asm__ volatile("syscall"
-                     : "=a"(result)
-                     : "a"(SYS_readlink), "D"(path), "S"(target), "d"(size)
-                     : "rcx", "r11", "memory");
-    return result;
-}
-
 static struct transfer input_from(int file) {
     char link[64];
     char path[MAXIMUM_PATH] = {0};
     dr_snprintf(link, sizeof link, "/proc/thread-self/fd/%d", file);
-    read_link(link, path, sizeof path - 1);
+    SYSTEM_CALL(readlink, link, path, sizeof path - 1);
     bool is_random = !strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random");
     return (struct transfer){.reads = true,
                              .is_socket = !strncmp(path, "socket:", strlen("socket:")),
@@ -148,28 +138,12 @@ void kernel_after_call(struct thread *thread, void *context, int number) {
     }
 }
 
-static void move_signal_frame(struct thread *thread, uintptr_t address, bool saving) {
-    // In the order of `gregs`, which starts at r8.
-    static const unsigned saved[] = {GPR(R8),  GPR(R9),  GPR(R10), GPR(R11), GPR(R12),
-                                     GPR(R13), GPR(R14), GPR(R15), GPR(RDI), GPR(RSI),
-                                     GPR(RBP), GPR(RBX), GPR(RDX), GPR(RAX), GPR(RCX)};
-    const mcontext_t *machine = &((const ucontext_t *)address)->uc_mcontext;
-    for (size_t i = 0; i < sizeof saved / sizeof *saved; i++) {
-        uint8_t *frame = shadow_tags((uintptr_t)&machine->gregs[i]);
-        uint8_t *live = &thread->registers[saved[i]];
-        memcpy(saving ? frame : live, saving ? live : frame, 8);
-    }
-    uintptr_t vectors = 0;
-    if (dr_safe_read(&machine->fpregs, sizeof vectors, &vectors, NULL) && vectors)
-        propagate_saved_vectors(thread, vectors, true, saving);
-}
-
 void kernel_transfer(struct thread *thread, const dr_kernel_xfer_info_t *transfer) {
     if (transfer->type == DR_XFER_SIGNAL_DELIVERY) {
-        move_signal_frame(thread, transfer->target_xsp + 8, true);
+        special_signal_frame(thread, transfer->target_xsp + 8, true);
         memset(thread->registers, 0, sizeof thread->registers);
         thread_call(thread, NULL, transfer->target_xsp);
     } else if (transfer->type == DR_XFER_SIGNAL_RETURN) {
-        move_signal_frame(thread, transfer->source_mcontext->xsp, false);
+        special_signal_frame(thread, transfer->source_mcontext->xsp, false);
     }
 }

@@ -1,7 +1,8 @@
 #include "store.h"
 
+#include "system.h"
+
 #include <sys/mman.h>
-#include <sys/syscall.h>
 
 enum { ARENA_STEP = 16 << 20, FIRST_CAPACITY = 1024, HIGHEST_ERRNO = 4095 };
 
@@ -13,15 +14,7 @@ void fail(const char *cause) {
 
 // DynamoRIO's allocators commit what they map, so sparse regions come from the kernel directly.
 void *store_reserve(size_t size) {
-    register long flags __asm__("r10") = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    register long file __asm__("r8") = -1;
-    register long offset __asm__("r9") = 0;
-    void *result;
-    __asm__ volatile("syscall"
-                     : "=a"(result)
-                     : "a"(SYS_mmap), "D"(0), "S"(size), "d"(PROT_READ | PROT_WRITE), "r"(flags),
-                       "r"(file), "r"(offset)
-                     : "rcx", "r11", "memory");
+    void *result = (void *)SYSTEM_CALL(mmap, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
     if ((uintptr_t)result >= (uintptr_t)-HIGHEST_ERRNO)
         fail("out of address space for shadow memory; lift `ulimit -v`");
     return result;

@@ -30,3 +30,10 @@ int strncmp(const char *left, const char *right, size_t most) {
 int strcmp(const char *left, const char *right) {
     return strncmp(left, right, (size_t)-1);
 }
+
+int memcmp(const void *left, const void *right, size_t size) {
+    const unsigned char *a = left, *b = right;
+    for (; size && *a == *b; size--)
+        a++, b++;
+    return size ? *a - *b : 0;
+}

@@ -32,7 +32,7 @@ struct frame {
     bool inside;               // The call was made inside the domain.
 };
 
-enum { LARGEST_FRAME = 8 << 20, ARGUMENTS = 12, MOST_FRAMES = 1 << 20, MOST_PENDING = 1024 };
+enum { LARGEST_FRAME = 8 << 20, MOST_FRAMES = 1 << 20, MOST_PENDING = 1024 };
 
 // A hooked call that has not returned yet.
 struct pending {

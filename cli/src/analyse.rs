@@ -48,6 +48,7 @@ pub struct Ingredients<'a> {
 
 pub enum Recording {
     Profile(Box<Profile>),
+    Workload(Box<Workload>),
     Log(Log),
 }
 
@@ -63,6 +64,10 @@ impl Recording {
             File::open(path)?.take(64).read_to_end(&mut start)?;
             Ok(if Profile::is_json(&start) {
                 Some(Self::Profile(Box::new(Profile::from_json(&fs::read(
+                    path,
+                )?)?)))
+            } else if Workload::is_json(&start) {
+                Some(Self::Workload(Box::new(Workload::from_json(&fs::read(
                     path,
                 )?)?)))
             } else if Log::is_log(&start) {
@@ -94,6 +99,10 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Pro
                     Some(all) => all.merge(*profile),
                     none => *none = Some(*profile),
                 }
+            }
+            Some(Recording::Workload(workload)) => {
+                workload.check(target).context(at.clone())?;
+                bail!("{at}: this version cannot plan with a workload's profile; leave it out")
             }
             None => bail!(
                 "{at}: is neither a profile nor a log of violations; give --profile a file that \

@@ -57,6 +57,7 @@ pub fn yield_if_interrupted() {
         return;
     }
     let folders = hold_off();
+    harden_analysis::trace::workload::end_processes();
     for folder in folders.iter() {
         for _ in (0..REMOVAL_ATTEMPTS).take_while(|_| folder.exists()) {
             fs::remove_dir_all(folder).ok();

@@ -15,8 +15,10 @@ mod report;
 mod review;
 mod scan;
 mod show;
+mod trace;
 mod unbundled;
 mod verify;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -57,6 +59,8 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Record where secrets go under your workloads, for later use with --profile
+    Trace(trace::Args),
     /// Say what would be protected in a stock file, or what an output, a profile or a log holds
     Show(show::Args),
     /// Report WRPKRU and XRSTOR sequences in files, folders, packages, archives or a process
@@ -77,6 +81,7 @@ fn main() -> ExitCode {
         _ if matches!(cli.format, output::Format::Sarif | output::Format::Html) => Err(
             anyhow::anyhow!("only `harden audit` has that format; give --format text or json"),
         ),
+        (Some(Command::Trace(args)), None) => trace::run(args, cli.format, &progress),
         (Some(Command::Show(args)), None) => show::run(args, cli.format, &progress),
         (Some(Command::Degadget(args)), None) => degadget::run(args, cli.format, &progress),
         (Some(Command::Verify(args)), None) => verify::run(args, cli.format),

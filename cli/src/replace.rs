@@ -46,6 +46,20 @@ impl<'a> Replacement<'a> {
         })
     }
 
+    /// The output is no program, but a file that anyone may read if the umask allows.
+    pub fn write_data(self, bytes: &[u8]) -> Result<()> {
+        let staged = self.staging.path().join("output");
+        let _uninterrupted = interrupt::hold_off();
+        fs::write(&staged, bytes)
+            .and_then(|()| fs::rename(&staged, self.output))
+            .with_context(|| self.unwritable())
+    }
+
+    fn unwritable(&self) -> String {
+        let at = shown(self.output);
+        format!("{at}: cannot be written; check the free space and the permissions")
+    }
+
     pub fn is_in(&self, folder: &Path) -> bool {
         is_same_file(self.folder, folder)
     }
@@ -66,9 +80,6 @@ impl<'a> Replacement<'a> {
             fs::rename(&staged, self.output)?;
             Ok(mode & foreign != 0)
         };
-        steps().with_context(|| {
-            let at = shown(self.output);
-            format!("{at}: cannot be written; check the free space and the permissions")
-        })
+        steps().with_context(|| self.unwritable())
     }
 }

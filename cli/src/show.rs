@@ -42,6 +42,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         );
         match recording {
             Recording::Profile(profile) => show_profile(&profile, format)?,
+            Recording::Workload(workload) => crate::trace::show(&workload, format)?,
             Recording::Log(log) => review::show(&args.input, &log, format)?,
         }
         return Ok(ExitCode::SUCCESS);

@@ -4,6 +4,8 @@ mod append;
 mod merge;
 mod needs;
 pub mod workload;
+mod workload_file;
+mod workload_merge;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::BitOrAssign;

@@ -23,11 +23,12 @@ pub struct Paths {
 const TAG_LONG_TERM: u64 = 1;
 const TAG_CONNECTION: u64 = 2;
 
-const ROLE_DOMAIN: u64 = 1;
-const ROLE_SYSTEM: u64 = 2;
+pub const ROLE_PROGRAM: u64 = 0;
+pub const ROLE_DOMAIN: u64 = 1;
+pub const ROLE_SYSTEM: u64 = 2;
 
 #[derive(Clone, Copy, Default)]
-enum Action {
+pub enum Action {
     #[default]
     Allocate,
     Reallocate,
@@ -36,19 +37,26 @@ enum Action {
     PublicResult,
     Wipe,
     Connection,
+    Secret,
+    SecretWritten,
+    PublicArgument,
+    Print,
+    Buffer,
+    Pool,
+    Resolve,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Hook {
-    action: Action,
-    pointer: Value,
-    length: Value,
-    extra: Value,
-    expected: u64,
-    except_from: usize,
+pub struct Hook {
+    pub action: Action,
+    pub pointer: Value,
+    pub length: Value,
+    pub extra: Value,
+    pub expected: u64,
+    pub except_from: usize,
 }
 
-const fn value(source: Source, form: Form, number: u64) -> Value {
+pub const fn value(source: Source, form: Form, number: u64) -> Value {
     Value {
         source,
         form,
@@ -56,15 +64,15 @@ const fn value(source: Source, form: Form, number: u64) -> Value {
     }
 }
 
-const fn argument(index: u64) -> Value {
+pub const fn argument(index: u64) -> Value {
     value(Source::Argument, Form::AsIs, index)
 }
 
-const RESULT: Value = value(Source::Result, Form::AsIs, 0);
-const ONE: Value = value(Source::Constant, Form::AsIs, 1);
+pub const RESULT: Value = value(Source::Result, Form::AsIs, 0);
+pub const ONE: Value = value(Source::Constant, Form::AsIs, 1);
 
 /// Each function with its action, its object, and two factors of the object's size.
-const ALLOCATOR: &[(&str, Action, Value, Value, Value)] = &[
+pub const ALLOCATOR: &[(&str, Action, Value, Value, Value)] = &[
     ("malloc", Action::Allocate, RESULT, argument(0), ONE),
     ("calloc", Action::Allocate, RESULT, argument(0), argument(1)),
     ("realloc", Action::Reallocate, RESULT, argument(1), ONE),
@@ -81,10 +89,10 @@ const ALLOCATOR: &[(&str, Action, Value, Value, Value)] = &[
 ];
 
 #[derive(Default)]
-struct Writer(Vec<u8>);
+pub struct Writer(pub Vec<u8>);
 
 impl Writer {
-    fn entry(&mut self, kind: &str, numbers: &[u64], path: Option<&Path>) {
+    pub fn entry(&mut self, kind: &str, numbers: &[u64], path: Option<&Path>) {
         let mut field = |bytes: &[u8]| {
             self.0.extend(bytes);
             self.0.push(0);
@@ -98,7 +106,7 @@ impl Writer {
         }
     }
 
-    fn hook(&mut self, at: Place, hook: Hook) {
+    pub fn hook(&mut self, at: Place, hook: Hook) {
         let mut numbers = vec![at.member() as u64 + 1, at.address().0, hook.action as u64];
         for value in [hook.pointer, hook.length, hook.extra] {
             numbers.extend([value.source as u64, value.form as u64, value.number]);
@@ -108,7 +116,7 @@ impl Writer {
     }
 }
 
-fn public_hook(target: &Target, rule: &Public) -> Hook {
+pub fn public_hook(target: &Target, rule: &Public) -> Hook {
     let mut sonames = target.models[0].libraries.iter();
     Hook {
         action: rule.bytes.map_or(Action::PublicResult, |_| Action::Public),

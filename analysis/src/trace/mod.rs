@@ -5,6 +5,7 @@ mod config;
 mod needs;
 mod records;
 mod system;
+pub mod workload;
 mod workspace;
 
 use std::fs;

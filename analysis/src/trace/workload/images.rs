@@ -1,0 +1,138 @@
+//! The files that the tracer is told of. It numbers them from 1, and the input is first.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use harden_elf::{Image, Symbol, abi};
+
+use crate::profile::Place;
+use crate::profile::workload::TracedFile;
+use crate::trace::config::{ROLE_DOMAIN, ROLE_PROGRAM, ROLE_SYSTEM, Writer};
+use crate::{Target, linked, shown};
+
+/// How the names of glibc's files start.
+const SYSTEM_NAMES: &[&str] = &[
+    "ld-linux",
+    "ld-2.",
+    "libc.so",
+    "libc-2.",
+    "libm.so",
+    "libm-2.",
+    "libmvec.so",
+    "libpthread",
+    "libdl.so",
+    "libdl-2.",
+    "librt.so",
+    "librt-2.",
+    "libresolv",
+    "libutil.so",
+    "libutil-2.",
+    "libanl",
+    "libnss_files",
+    "libnss_dns",
+    "libnss_compat",
+];
+
+pub struct Known<'a> {
+    pub image: &'a Image,
+    pub path: PathBuf,
+    pub role: u64,
+    pub is_module: bool,
+}
+
+pub struct Images<'a>(pub Vec<Known<'a>>);
+
+fn role(target: &Target, image: &Image) -> u64 {
+    let name = TracedFile::name_of(image);
+    if target.member_index(image).is_some() {
+        ROLE_DOMAIN
+    } else if SYSTEM_NAMES.iter().any(|start| name.starts_with(start)) {
+        ROLE_SYSTEM
+    } else {
+        ROLE_PROGRAM
+    }
+}
+
+fn write_linkage(out: &mut Writer, number: u64, image: &Image) {
+    let is_plt = |name: &str| name == ".plt" || name == ".iplt" || name.starts_with(".plt.");
+    for section in image.sections().iter().filter(|s| is_plt(&s.name)) {
+        let start = section.vaddr.0;
+        out.entry(
+            "stubs",
+            &[number, start, start.saturating_add(section.size)],
+            None,
+        );
+    }
+    if !image.sections().is_empty() {
+        out.entry("stubs", &[number, 0, 0], None);
+    }
+    if linked::is_static(image) {
+        out.entry("static", &[number], None);
+    }
+    let relocations = image.relocations().iter();
+    for slot in relocations.filter(|r| r.kind == abi::R_X86_64_IRELATIVE) {
+        out.entry(
+            "picked",
+            &[number, slot.at.0, slot.at.0.saturating_add(8)],
+            None,
+        );
+    }
+}
+
+impl<'a> Images<'a> {
+    pub fn of(target: &'a Target) -> Result<Self> {
+        let at_start = target.search_order().count();
+        let members = target.members.iter().map(|member| &member.image);
+        let mut all: Vec<Known> = Vec::new();
+        for (index, image) in target.images().chain(members).enumerate() {
+            let path = (image.path().canonicalize()).with_context(|| shown(image.path()))?;
+            if all.iter().all(|known| known.path != path) {
+                all.push(Known {
+                    image,
+                    path,
+                    role: if index == 0 {
+                        ROLE_PROGRAM
+                    } else {
+                        role(target, image)
+                    },
+                    is_module: index >= at_start,
+                });
+            }
+        }
+        Ok(Self(all))
+    }
+
+    /// Every definition of a name in one of the files, once for each place.
+    pub fn symbols(&self, name: &str) -> Vec<(Place, &'a Symbol)> {
+        let mut found = Vec::new();
+        for (index, known) in self.0.iter().enumerate() {
+            let symbols =
+                (known.image.dynamic_symbols().iter()).chain(known.image.static_symbols());
+            let named = symbols.filter(|symbol| symbol.defined && symbol.name == name);
+            found.extend(named.map(|symbol| (Place::new(index, symbol.value), symbol)));
+        }
+        found.sort_by_key(|(place, _)| *place);
+        found.dedup_by_key(|(place, _)| *place);
+        found
+    }
+
+    pub fn write(&self, out: &mut Writer) {
+        let mut thread_local_id = 0;
+        for (known, number) in self.0.iter().zip(1..) {
+            out.entry("image", &[known.role], Some(&known.path));
+            write_linkage(out, number, known.image);
+            let block = known.image.segment(abi::PT_TLS);
+            if let Some(block) = block.filter(|block| block.mem_size > 0 && !known.is_module) {
+                thread_local_id += 1;
+                out.entry(
+                    "thread-local",
+                    &[number, thread_local_id, block.mem_size],
+                    None,
+                );
+            }
+        }
+        for start in SYSTEM_NAMES {
+            out.entry("system-name", &[], Some(start.as_ref()));
+        }
+    }
+}

@@ -1,0 +1,22 @@
+// What the shared files ask of the client that they are linked into. There are two clients: the one
+// in this folder traces a model's driver, and the one in `workload/` a user's program.
+#pragma once
+
+#include "flow.h"
+
+// Reads an entry that `config.c` does not know. Returns false if the client does not either.
+bool observer_configure(const char *kind, struct fields *fields);
+
+bool observer_ends_block(instr_t *instr);
+// May change what `flow_describe` made of an instruction.
+void observer_refine(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECORDED]);
+// Returns what stands for the block in its records.
+void *observer_block(struct block *block, instrlist_t *code);
+
+void observer_load(struct thread *thread, struct instruction *at, uintptr_t address, size_t size);
+// These two also move the tags.
+void observer_fill(struct thread *thread, struct instruction *at, uintptr_t address, size_t size,
+                   uint8_t tags);
+void observer_copy(struct thread *thread, struct instruction *at, uintptr_t to, uintptr_t from,
+                   size_t size);
+void observer_saved_vectors(struct thread *thread, uintptr_t area);

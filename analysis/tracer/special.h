@@ -1,0 +1,14 @@
+// Moves tags for all that is no plain data flow: string instructions, masks and saved registers.
+#pragma once
+
+#include "flow.h"
+
+// For the kinds of flow after FLOW_RETURN.
+void special_run(struct thread *thread, const struct flow *flow, const uint64_t *addresses);
+
+// For gathers, scatters and masked stores, which are about to run in `state`.
+void special_scattered(struct thread *thread, struct instruction *at, instr_t *instr,
+                       dr_mcontext_t *state);
+
+// Moves tags between the registers and the `ucontext_t` at `address`.
+void special_signal_frame(struct thread *thread, uintptr_t address, bool saving);

@@ -1,0 +1,7 @@
+// Turns a block's flows into machine code that moves the tags.
+#pragma once
+
+#include "task.h"
+
+// For the first `count` of them. Sets `memo_count`.
+replayer *compile_flows(struct code *code, unsigned count);

@@ -1,0 +1,239 @@
+#include "rules.h"
+
+#include "../words.h"
+#include "facts.h"
+#include "marks.h"
+#include "memory.h"
+#include "pools.h"
+#include "values.h"
+
+// Of glibc's FILE, which programs have compiled in.
+enum { STREAM_DESCRIPTOR = 112, STREAM_CANNOT_READ = 4 };
+
+static bool is_allocator(const struct hook *hook) {
+    return hook->action <= ACTION_FREE;
+}
+
+static void clear_register(struct task *task, unsigned tags) {
+    *(word *)&task->thread.registers[tags] = 0;
+}
+
+static uint64_t evaluate(const struct value *value, const struct awaited *call, uint64_t result) {
+    return config_evaluate(value, call->arguments, result);
+}
+
+static int stream_field(uintptr_t stream, size_t offset) {
+    int field = -1;
+    dr_safe_read((void *)(stream + offset), sizeof field, &field, NULL);
+    return field;
+}
+
+static void make_secret(struct task *task, const struct hook *hook, uintptr_t start, size_t size) {
+    if (!start || !size || size > LARGEST_OUTPUT)
+        return;
+    FACT(FACT_READ, hook->expected);
+    if (hook->action == ACTION_SECRET && !tags_union(start, start + size))
+        values_offer(start, size);
+    memory_fill(task, start, size, COPY_TAGS);
+}
+
+static void make_public(struct task *task, uintptr_t start, size_t size) {
+    if (start && size <= LARGEST_OUTPUT)
+        memory_declassify(task, start, size);
+}
+
+static void print(struct task *task, const struct awaited *call, size_t size) {
+    const struct hook *hook = call->hook;
+    int file = hook->expected < ARGUMENTS
+                   ? stream_field(call->arguments[hook->expected], STREAM_DESCRIPTOR)
+                   : 1;
+    // A stream without a descriptor writes to memory.
+    if (file >= 0 && size <= LARGEST_OUTPUT)
+        memory_send(task, task->top->context, call->pointer, size, file);
+}
+
+static void enter_allocator(struct task *task, struct awaited *call) {
+    struct object *old = NULL;
+    if (call->hook->action != ACTION_ALLOCATE)
+        old = layout_object(LEVEL_BLOCK, call->arguments[0]);
+    if (old && old->start == call->arguments[0] && call->hook->action == ACTION_FREE) {
+        layout_remove(LEVEL_BLOCK, old->start, old->end);
+    } else if (old && old->start == call->arguments[0]) {
+        call->old_size = old->end - old->start;
+        call->old_holder = old->holder;
+        layout_move_away(old);
+    }
+    task->in_allocator = true;
+    stack_settle(task);
+}
+
+static bool is_excepted(const struct task *task, const struct hook *hook) {
+    const struct instruction *call = task->top->call;
+    if (!call)
+        return false;
+    // What a library hands to itself stays in its own domain.
+    bool makes_secret = hook->action == ACTION_SECRET || hook->action == ACTION_SECRET_WRITTEN;
+    return makes_secret && hook->except_from ? call->role == ROLE_DOMAIN
+                                             : hook->except_from && call->image == hook->except_from;
+}
+
+// Returns whether the call's return matters.
+static bool enter(struct task *task, struct awaited *call) {
+    const struct hook *hook = call->hook;
+    if (task->in_allocator || is_excepted(task, hook))
+        return false;
+    if (is_allocator(hook) || hook->action == ACTION_POOL) {
+        // A size that came from a key's length would tag the allocator's own records.
+        clear_register(task, GPR(RDI));
+        clear_register(task, GPR(RSI));
+        clear_register(task, GPR(RDX));
+    }
+    if (is_allocator(hook)) {
+        enter_allocator(task, call);
+        return true;
+    }
+    if (hook->pointer.source != FROM_RESULT)
+        call->pointer = evaluate(&hook->pointer, call, 0);
+    switch (hook->action) {
+    case ACTION_SECRET:
+        make_secret(task, hook, call->pointer, evaluate(&hook->length, call, 0));
+        return false;
+    case ACTION_PRINT:
+        print(task, call, evaluate(&hook->length, call, 0) * evaluate(&hook->extra, call, 0));
+        return false;
+    case ACTION_PUBLIC_ARGUMENT:
+        make_public(task, call->pointer, evaluate(&hook->length, call, 0));
+        return true;
+    case ACTION_POOL:
+        if (!task->in_pool) {
+            task->in_pool = hook;
+            task->serial_at_pool_entry = layout_serial;
+        }
+        return true;
+    default:
+        return true;
+    }
+}
+
+static const struct awaited *newest(const struct task *task) {
+    return task->awaited_count ? &task->awaited[task->awaited_count - 1] : NULL;
+}
+
+static const struct awaited *pop(struct task *task) {
+    const struct awaited *call = &task->awaited[--task->awaited_count];
+    if (is_allocator(call->hook)) {
+        task->in_allocator = false;
+        stack_settle(task);
+    }
+    if (call->hook == task->in_pool)
+        task->in_pool = NULL;
+    return call;
+}
+
+static void watch_newest(struct task *task) {
+    task->thread.slots->minus_watched_slot = newest(task) ? -newest(task)->slot : 0;
+}
+
+void rules_enter(struct task *task, struct instruction *entry, const dr_mcontext_t *state) {
+    // Calls that were left by longjmp or an exception never return.
+    while (newest(task) && newest(task)->slot < state->rsp)
+        pop(task);
+    task->stack_pointer = state->rsp;
+    if (entry->role != ROLE_PROGRAM)
+        stack_cross(task, entry, false);
+    struct awaited call = {
+        .slot = state->rsp,
+        .arguments = {state->rdi, state->rsi, state->rdx, state->rcx, state->r8, state->r9}};
+    dr_safe_read((void *)(state->rsp + 8), sizeof(uint64_t) * (ARGUMENTS - REGISTER_ARGUMENTS),
+                 &call.arguments[REGISTER_ARGUMENTS], NULL);
+    for (call.hook = config.hooks; call.hook < config.hooks + config.hook_count; call.hook++) {
+        if (!config_hook_is_at(call.hook, entry->image, entry->offset) || !enter(task, &call))
+            continue;
+        if (task->awaited_count == MOST_PENDING)
+            fail("hooked calls are nested too deeply");
+        task->awaited[task->awaited_count++] = call;
+    }
+    watch_newest(task);
+}
+
+// A stream is known by the calls that allocated its FILE.
+static struct holder *holder_of_buffer(uintptr_t stream) {
+    if (stream_field(stream, 0) & STREAM_CANNOT_READ)
+        return NULL;
+    const struct object *opened = layout_object(LEVEL_BLOCK, stream);
+    if (!opened || !opened->holder || opened->holder->kind != HOLDER_HEAP)
+        return holder_find(HOLDER_STANDARD_INPUT, NULL, 0);
+    return holder_find(HOLDER_STREAM, opened->holder->words + 1, opened->holder->word_count - 1);
+}
+
+static void add_block(struct task *task, struct object block, size_t kept) {
+    tags_fill(block.start + kept, block.end, 0);
+    struct object *object = layout_add(LEVEL_BLOCK, block);
+    uint8_t tags = tags_union(block.start, block.start + kept);
+    if (!tags)
+        return;
+    struct spot spot;
+    layout_find(task, object->start, &spot);
+    marks_gained(&spot, block.start, block.start + kept, tags);
+    if (tags & TAG_COPY)
+        marks_gained(&spot, block.start, block.start + kept, TAG_SECRET);
+}
+
+static void leave_allocator(struct task *task, const struct awaited *call, uint64_t result) {
+    const struct hook *hook = call->hook;
+    bool has_failed = hook->pointer.source != FROM_RESULT && (int)result;
+    uintptr_t start = has_failed ? 0 : evaluate(&hook->pointer, call, result);
+    size_t size = evaluate(&hook->length, call, result) * evaluate(&hook->extra, call, result);
+    struct object block = {.start = start, .end = start + (size ? size : 1)};
+    if (!start) {
+        block = (struct object){.start = call->arguments[0],
+                                .end = call->arguments[0] + call->old_size,
+                                .holder = call->old_holder};
+        if (call->old_size && size)
+            add_block(task, block, call->old_size);
+        return;
+    }
+    const struct awaited *outer = newest(task);
+    block.is_stream_buffer = outer && outer->hook->action == ACTION_BUFFER;
+    block.holder =
+        block.is_stream_buffer
+            ? holder_of_buffer(outer->arguments[0])
+            : holder_of_chain(task, HOLDER_HEAP, &(uint64_t){stack_called_by_system(task)}, 1);
+    add_block(task, block, call->old_size < size ? call->old_size : size);
+}
+
+// The function has not run yet, so its first block will be made with the hook.
+static void move_next_hook(const struct hook *hook, uintptr_t function) {
+    struct hook *next = &config.hooks[hook - config.hooks + 1];
+    next->image = config_image_at(function);
+    next->offset = function - config.images[next->image].bias;
+}
+
+static void leave(struct task *task, const struct awaited *call, uint64_t result) {
+    const struct hook *hook = call->hook;
+    if (is_allocator(hook) || hook->action == ACTION_POOL || hook->action == ACTION_PUBLIC_RESULT)
+        clear_register(task, GPR(RAX));
+    if (is_allocator(hook)) {
+        if (hook->action != ACTION_FREE)
+            leave_allocator(task, call, result);
+        return;
+    }
+    bool is_taken_now = hook->pointer.source == FROM_RESULT || hook->action == ACTION_PUBLIC;
+    uintptr_t pointer = is_taken_now ? evaluate(&hook->pointer, call, result) : call->pointer;
+    uint64_t length = evaluate(&hook->length, call, result);
+    if (hook->action == ACTION_PUBLIC_ARGUMENT ||
+        (hook->action == ACTION_PUBLIC && evaluate(&hook->extra, call, result) == hook->expected))
+        make_public(task, pointer, length);
+    else if (hook->action == ACTION_SECRET_WRITTEN)
+        make_secret(task, hook, pointer, length);
+    else if (hook->action == ACTION_POOL)
+        pools_handed_out(task, hook, result, length);
+    else if (hook->action == ACTION_RESOLVE)
+        move_next_hook(hook, result);
+}
+
+void rules_return(struct task *task, uintptr_t slot, uint64_t result) {
+    while (newest(task) && newest(task)->slot == slot)
+        leave(task, pop(task), result);
+    watch_newest(task);
+}

@@ -1,0 +1,54 @@
+// The entries of the configuration that only workloads have.
+#pragma once
+
+#include "../config.h"
+
+enum source_kind {
+    SOURCE_GLOB,         // Files whose path matches `text`.
+    SOURCE_FILE,         // The file with this device, inode and time of birth.
+    SOURCE_ENVIRONMENT,  // The variable named `text`.
+    SOURCE_INPUT,        // Standard input.
+    SOURCE_RANDOM,       // The kernel's random bytes.
+    SOURCE_VARIABLE,     // An image, an offset and a size.
+    SOURCE_THREAD_LOCAL, // Likewise.
+    SOURCE_VALUE,        // The bytes that `text` spells in hexadecimal, wherever they turn up.
+};
+
+struct source {
+    enum source_kind kind;
+    bool is_public;
+    bool was_read;
+    unsigned number; // Of the option that it stands for.
+    uint64_t numbers[3];
+    const char *text;
+    struct source *next;
+};
+
+struct image_settings {
+    struct span {
+        uint64_t start;
+        uint64_t end;
+        struct span *next;
+    } * stubs;           // The PLT. NULL if the file does not say where that is.
+    struct span *picked; // Slots that an IFUNC fills.
+    bool is_static; // Then nothing but an IFUNC gives it a PLT.
+    uint64_t thread_local_id;
+    uint64_t thread_local_size;
+};
+
+struct settings {
+    struct source *sources;
+    struct source *system_names; // How the names of the C library's files start.
+    struct image_settings images[MOST_IMAGES];
+    const char *launcher;
+    bool follows_values;
+};
+
+extern struct settings settings;
+
+#define EACH_SOURCE(source)                                                                        \
+    for (struct source * (source) = settings.sources; (source); (source) = (source)->next)
+
+bool spans_hold(const struct span *spans, uint64_t offset);
+// `source` may be NULL.
+void source_was_read(struct source *source);
