@@ -65,7 +65,7 @@ impl Folder {
         let name = name.replace(|letter| !is_plain(letter), "_");
         let socket = folder.join("socket");
         let dynamorio = write(folder.join("libdynamorio.so"), DYNAMORIO)?;
-        let tracer = write(folder.join("tracer.so"), TRACER)?;
+        let tracer = write(folder.join("harden-tracer.so"), TRACER)?;
         let options = format!(
             "-code_api -disable_traces -no_follow_children -client_lib '{};0;{}'",
             tracer.display(),

@@ -10,7 +10,7 @@ use crate::profile::workload::TracedFile;
 use crate::trace::config::{ROLE_DOMAIN, ROLE_PROGRAM, ROLE_SYSTEM, Writer};
 use crate::{Target, linked, shown};
 
-/// How the names of glibc's files start.
+/// How the names of glibc's files start, and those of the tracer's own.
 const SYSTEM_NAMES: &[&str] = &[
     "ld-linux",
     "ld-2.",
@@ -31,6 +31,8 @@ const SYSTEM_NAMES: &[&str] = &[
     "libnss_files",
     "libnss_dns",
     "libnss_compat",
+    "libdynamorio.so",
+    "harden-tracer.so",
 ];
 
 pub struct Known<'a> {

@@ -212,7 +212,7 @@ impl Recorder<'_> {
             ..Leads::default()
         };
         leads.add_pools(&first, self.images.0.len());
-        let mut ruled_out = BTreeSet::new();
+        let mut ruled_out: BTreeSet<Place> = BTreeSet::new();
         let mut last = None;
         for _ in 1..MOST_RUNS {
             let aim = match (leads.values.is_empty(), leads.pools.is_empty()) {
