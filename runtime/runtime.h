@@ -14,7 +14,7 @@
 // Nothing here is shared with other files unless it says so, which spares a table look-up.
 #pragma GCC visibility push(hidden)
 
-enum { PAGE = 4096 };
+enum { PAGE = 4096, MOST_STACKS = 1 << 16 };
 
 // Each has a key, a heap and a stack for each thread. It is open at the levels above its number.
 enum domain { CONNECTION, LONG_TERM, DOMAINS };
@@ -97,6 +97,7 @@ struct thread {
     uintptr_t
         *site_frame; // With VERDICT_EITHER: the rbp and return address of the allocating call.
     uintptr_t own_diverted; // What `own_admitted_return` stands for on the stack.
+    bool is_ending;
 };
 
 extern __thread struct thread thread __attribute__((tls_model("initial-exec")));
@@ -171,6 +172,12 @@ void thread_first_gate(void);
 enum domain thread_stack_at(const void *address);
 // Where the stacks stand while no call into a domain is in progress in the newest signal handler.
 struct position thread_resting_position(void);
+
+// thread_pages.c
+bool thread_pages_exist(void);
+void thread_pages_take(size_t index);
+void thread_pages_release(size_t index);
+void thread_pages_after_fork(const bool *taken);
 
 // jumps.c
 struct jump;

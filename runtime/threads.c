@@ -13,7 +13,6 @@ enum {
     STACKS = LONG_TERM_STACK + (8 << 20),
     GUARD = 64 << 10,
     LOCKED = 256 << 10, // OpenSSL stays well within this; the rest is for callbacks.
-    MOST_STACKS = 1 << 16,
     SHARE_OF_ADDRESS_LIMIT = 8,
     SIGNAL_SET_IDS = 33, // glibc sends this to every thread to change user or group.
 };
@@ -65,6 +64,7 @@ static void take_stacks(void) {
         stop_running("no room for another protected stack; raise `ulimit -v` or use fewer threads");
     thread.position = thread_resting_position();
     lock_stacks();
+    thread_pages_take(index);
     pthread_setspecific(exit_key, start);
 }
 
@@ -80,17 +80,26 @@ void thread_first_gate(void) {
 
 // If another destructor enters the domain later, the thread gets a stack and comes here again.
 static void release_stacks(void *stack) {
+    // The program's destructors come after this one, and may still use its thread-local variables.
+    if (thread_pages_exist() && !thread.is_ending) {
+        thread.is_ending = true;
+        pthread_setspecific(exit_key, stack);
+        return;
+    }
+    size_t index = ((char *)stack - sealed.stacks) / STACKS;
     call_service(SERVICE_END_THREAD, NULL, 0, LONG_TERM);
     thread.position = (struct position){0};
     thread.interruption = NULL;
     pages_release(stack, STACKS);
-    __atomic_clear(&taken[((char *)stack - sealed.stacks) / STACKS], __ATOMIC_RELEASE);
+    thread_pages_release(index);
+    __atomic_clear(&taken[index], __ATOMIC_RELEASE);
 }
 
 static void after_fork_in_child(void) {
     call_service(SERVICE_LOCK, NULL, 0, LONG_TERM);
     images_lock_globals();
     lock_stacks();
+    thread_pages_after_fork(taken);
 }
 
 void threads_start(void) {

@@ -22,6 +22,7 @@ mod stock;
 mod stubs;
 mod template;
 mod value;
+mod variables;
 
 use std::fmt;
 
@@ -136,6 +137,7 @@ pub fn verify(subject: Subject) -> Result<Verdict, Error> {
         embedded.check_and_remove(&mut file, &mut verdict);
     }
     edits::check_and_undo(&mut file, stock.as_ref(), &mut verdict)?;
+    variables::check_and_undo(&mut file, stock.as_ref(), &mut verdict)?;
     let stubs = membership.map_or_else(Default::default, |own| {
         stubs::check(&file, &own, runtime, &mut verdict)
     });

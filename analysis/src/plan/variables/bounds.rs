@@ -9,13 +9,16 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use harden_elf::Vaddr;
 
-use super::graph::{Graph, Origin};
-use super::layout::{Layout, MOST_BIAS, Proof, Span};
-use super::reach::{Comparison, Reach, follow, hull};
+use super::claims::{Claim, pair_ends};
+use super::graph::Graph;
+use super::layout::{Layout, MOST_BIAS, Proof, Span, THREAD};
+use super::reach::{follow, hull};
 use super::value::Node;
 
 /// The ABI gives this to every array that is at least as large.
 const ARRAY_ALIGNMENT: i64 = 16;
+/// GCC gives thread-local arrays no more.
+const THREAD_ALIGNMENT: i64 = 8;
 /// What source code subtracts from an index: a little, or a character.
 const SMALL_BIAS: i64 = 8;
 const CHARACTERS: &[u8] = b" 07AWa";
@@ -23,23 +26,13 @@ const LARGEST_BIAS: i64 = 128;
 /// Pointers to a buffer's start and end are stored at most this far apart.
 const SAME_RECORD: u32 = 32;
 
-pub struct Claim {
-    /// The origin's.
-    pub place: u32,
-    pub origin: Origin,
-    pub reach: Reach,
-    pub bytes: Span,
-    /// Whether its use shows which variable it belongs to.
-    pub is_settled: bool,
-    /// The bytes between it and what it is compared with.
-    paired: Option<Span>,
-}
-
 pub struct Bounds<'a> {
     layout: &'a Layout<'a>,
     graph: &'a Graph,
     pub claims: Vec<Claim>,
     starts: BTreeSet<i64>,
+    /// What some code accesses from its first byte, aligned or not.
+    used: BTreeSet<i64>,
 }
 
 /// The union of spans, sorted. Those that only abut stay apart.
@@ -63,51 +56,6 @@ pub fn is_round(number: i64) -> bool {
     matches!(number as u16, 0 | u16::MAX) || number % 100_000 == 0
 }
 
-impl Claim {
-    fn new(graph: &Graph, place: u32, origin: Origin) -> Self {
-        let reach = follow(graph, Node::Taken(place));
-        let mut known = origin.direct.map(|size| 0..size).or(reach.known.clone());
-        let is_settled = known.is_some() || origin.proof == Proof::Symbol;
-        if let Some(indexed) = &reach.indexed {
-            known = Some(hull(known, indexed.start.max(0)..indexed.end.max(1)));
-        }
-        // A loop that runs up to a constant distance.
-        for position in reach.comparisons.iter().map(|own| own.position) {
-            if reach.rises && !position.rises && !position.falls && position.offset > 0 {
-                known = Some(hull(known, position.offset - 1..position.offset));
-            }
-        }
-        let mut bytes = known.unwrap_or(0..1);
-        // An index is pointless with a single element.
-        if reach.rises {
-            bytes.end = bytes.end.max(bytes.start + reach.stride + 1);
-        }
-        if origin.proof == Proof::Symbol {
-            bytes = 0..1;
-        }
-        Self {
-            place,
-            origin,
-            bytes: origin.target + bytes.start..origin.target + bytes.end,
-            is_settled,
-            paired: None,
-            reach,
-        }
-    }
-
-    fn is_open(&self) -> bool {
-        self.reach.rises || self.reach.is_lost || self.reach.may_be_handed
-    }
-
-    fn is_unused(&self) -> bool {
-        !self.is_settled && self.reach.indexed.is_none()
-    }
-
-    fn widen(&mut self, bytes: Span) {
-        self.bytes = hull(Some(self.bytes.clone()), bytes);
-    }
-}
-
 impl<'a> Bounds<'a> {
     /// Looks at the constants in and around these rooms.
     pub fn find(layout: &'a Layout<'a>, graph: &'a Graph, rooms: &[Span]) -> Self {
@@ -120,58 +68,11 @@ impl<'a> Bounds<'a> {
             graph,
             claims: claims.collect(),
             starts: BTreeSet::new(),
+            used: BTreeSet::new(),
         };
-        bounds.pair_ends();
+        pair_ends(layout, &mut bounds.claims);
         bounds.find_starts();
         bounds
-    }
-
-    /// A constant that is only compared belongs to what it is compared with.
-    fn pair_ends(&mut self) {
-        let mut sides: HashMap<_, Vec<_>> = HashMap::new();
-        for claim in &self.claims {
-            for own in &claim.reach.comparisons {
-                let side = sides.entry((own.at, own.side)).or_default();
-                side.push((claim.origin.target, claim.place, own.position));
-            }
-        }
-        for claim in &mut self.claims {
-            let target = claim.origin.target;
-            let mut paired = None;
-            let is_fixed = |own: &&Comparison| !own.position.rises && !own.position.falls;
-            for own in claim.reach.comparisons.iter().filter(is_fixed) {
-                let others = sides.get(&(own.at, !own.side)).into_iter().flatten();
-                let others = others.filter(|other| other.1 != claim.place);
-                let is_identity = others.clone().any(|other| other.0 == target);
-                let below = others.clone().filter(|other| other.0 < target);
-                let below =
-                    below.filter(|other| other.2.rises || !is_identity && claim.is_unused());
-                let above = others.filter(|other| other.0 > target && other.2.falls);
-                let found = [
-                    below.map(|other| other.0).max().map(|start| start..target),
-                    (above.min_by_key(|other| other.0))
-                        .map(|other| (target + other.2.stride).min(other.0 - 1)..other.0),
-                    is_identity.then_some(target..target + 1),
-                ];
-                for bytes in found.into_iter().flatten() {
-                    if self
-                        .layout
-                        .room(bytes.start)
-                        .is_some_and(|room| bytes.end <= room.end)
-                    {
-                        paired = Some(hull(paired, bytes));
-                    }
-                }
-            }
-            if let Some(bytes) = paired {
-                if claim.is_unused() {
-                    claim.bytes = bytes.clone();
-                    claim.reach.may_be_handed = false;
-                }
-                claim.widen(bytes.clone());
-                (claim.is_settled, claim.paired) = (true, Some(bytes));
-            }
-        }
     }
 
     fn find_starts(&mut self) {
@@ -179,12 +80,15 @@ impl<'a> Bounds<'a> {
         let starts = self.claims.iter().filter(|claim| {
             let (target, reach) = (claim.origin.target, &claim.reach);
             let is_kept = reach.is_lost && claim.is_unused();
-            let is_aligned = target % ARRAY_ALIGNMENT == 0;
+            let is_aligned =
+                target % ARRAY_ALIGNMENT == 0 || target >= THREAD && target % THREAD_ALIGNMENT == 0;
             (reach.starts || is_kept)
                 && (is_aligned || layout.starts_text(target))
                 && (claim.origin.proof != Proof::Likely || !is_round(target))
         });
         self.starts = starts.map(|claim| claim.origin.target).collect();
+        let used = self.claims.iter().filter(|claim| claim.reach.starts);
+        self.used = used.map(|claim| claim.origin.target).collect();
         self.starts.extend(&layout.section_starts);
         let symbols = layout
             .symbols
@@ -211,7 +115,7 @@ impl<'a> Bounds<'a> {
         }
     }
 
-    pub fn starts_in(&self, bytes: &Span) -> impl Iterator<Item = i64> {
+    pub fn starts_in(&self, bytes: &Span) -> impl Iterator<Item = i64> + use<'_> {
         self.starts
             .range(bytes.start..bytes.end.max(bytes.start))
             .copied()
@@ -230,7 +134,7 @@ impl<'a> Bounds<'a> {
         let (target, stride) = (claim.origin.target, claim.reach.stride.max(1));
         let own = self.start_up_to(target);
         let is_in_room = self.layout.room(target).is_some();
-        if own == target && is_in_room {
+        if (own == target || self.used.contains(&target)) && is_in_room {
             return None;
         }
         let is_plain = is_in_room && target - own <= SMALL_BIAS * stride;
@@ -268,6 +172,7 @@ impl<'a> Bounds<'a> {
         };
         let is_compared = claim.reach.comparisons.iter().any(|own| own.at.1.is_none());
         is_compared
+            || claim.reach.is_in_difference
             || symbols.symbol_at(target).is_none() && symbols.symbol_at(target - 1).is_some()
             || symbols.room(target).is_none()
             || claim.reach.is_stored && self.claims.iter().filter(is_begin).any(is_beside)
@@ -275,6 +180,10 @@ impl<'a> Bounds<'a> {
 
     fn settle(&self, claim: &Claim, touches: &BTreeMap<Vaddr, Vec<Span>>) -> Span {
         let (target, mut bytes) = (claim.origin.target, claim.bytes.clone());
+        let is_pinned = self.layout.pinned.contains(&target);
+        if is_pinned && claim.reach.indexed.is_some() && claim.paired.is_none() {
+            return 0..0;
+        }
         if claim.is_unused() && self.may_be_end(claim) {
             bytes.start = target - 1;
         }
@@ -298,11 +207,17 @@ impl<'a> Bounds<'a> {
                 Some(seen) if !self.starts.contains(&target) => Some(seen),
                 _ => self.unbiased(claim),
             };
+            if meant.is_none() && self.layout.room(target).is_none() {
+                bytes.start = target - 1;
+            }
             bytes = hull(meant.map(|meant| meant..meant + 1), bytes);
         }
         // Nothing reaches out of a room, so what seems to is cut off.
         let room = (self.layout.room(anchor)).or(self.layout.room(bytes.end - 1));
-        let room = room.or(self.layout.room(bytes.start).filter(|_| claim.is_unused()));
+        let room = room.or(self
+            .layout
+            .room(bytes.start)
+            .filter(|_| !claim.is_settled || claim.paired.is_some()));
         room.map_or(0..0, |room| {
             bytes.start.max(room.start)..bytes.end.min(room.end)
         })
@@ -322,10 +237,9 @@ impl<'a> Bounds<'a> {
                 let used = offsets
                     .entry(field)
                     .or_insert_with(|| follow(self.graph, Node::Field(field)).offsets);
-                let next = self.start_from(end);
-                if next < room.end && used.contains(&(next - target - distance)) {
-                    end = next + 1;
-                }
+                let members = self.starts_in(&(claim.bytes.end..room.end));
+                let members = members.take_while(|at| used.contains(&(at - target - distance)));
+                end = end.max(members.last().map_or(end, |last| last + 1));
             }
             self.claims[index].bytes.end = end;
         }

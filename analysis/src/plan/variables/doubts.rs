@@ -3,9 +3,11 @@
 use harden_cfg::Cfg;
 use harden_elf::{Image, Vaddr, abi, printable};
 
-use super::bounds::{Claim, is_round};
+use super::bounds::is_round;
+use super::claims::Claim;
 use super::graph::Graph;
 use super::layout::{Layout, Proof, Span, THREAD, overlap};
+use super::value::Node;
 
 /// In a larger variable, a number may well fall by chance.
 const SMALL: i64 = 1 << 16;
@@ -43,6 +45,7 @@ impl Candidate<'_> {
         let thread_local = (self.bytes.start >= THREAD).then(|| self.thread_local());
         (thread_local.flatten())
             .or_else(|| self.unreferenced())
+            .or_else(|| self.border())
             .or_else(|| self.number())
             .or_else(|| self.unknown_code())
     }
@@ -60,6 +63,22 @@ impl Candidate<'_> {
         (self.claims.is_empty() && !is_exported).then(|| {
             format!("no instruction is seen to name it; use the small code model, or {USE_HEAP}")
         })
+    }
+
+    /// A library's variable cannot move along.
+    fn border(&self) -> Option<String> {
+        let (next, name) = self
+            .layout
+            .copies
+            .iter()
+            .find(|own| own.0.start == self.bytes.end)?;
+        let is_unclear = |own: &&&Claim| own.origin.target == next.start && !own.is_settled;
+        let claim = self.claims.iter().find(is_unclear)?;
+        Some(format!(
+            "the address at {:#x} may be its end or the start of {}; build it with -fPIC",
+            claim.place,
+            printable(name)
+        ))
     }
 
     /// With fixed addresses, nothing but its use tells a pointer from a number.
@@ -138,9 +157,9 @@ impl Candidate<'_> {
             });
         let graph = self.graph;
         let unexplained = graph.offsets.iter().find(|(place, own)| {
-            (self.bytes.start..=self.bytes.end).contains(&own.target)
-                && graph.obscure.contains(&own.function)
-                && !graph.origins.contains_key(place)
+            (self.bytes.contains(&own.target)
+                || self.claims.iter().any(|claim| claim.place == **place))
+                && graph.becomes_obscure(Node::Offset(**place))
         });
         let cause = if !image.owns_first_tls() {
             "a library's thread-local data cannot move".to_owned()

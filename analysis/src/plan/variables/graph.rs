@@ -61,8 +61,8 @@ pub struct Graph {
     pub origins: BTreeMap<u32, Origin>,
     /// Constants that look like offsets from the thread pointer, whether they are or not.
     pub offsets: BTreeMap<u32, Origin>,
-    /// Functions that add something to the thread pointer that is not understood.
-    pub obscure: HashSet<u32>,
+    /// What is added to the thread pointer without being known as an offset.
+    pub obscure: HashSet<Node>,
     /// With what is added to the node there.
     pub uses: HashMap<Node, Vec<(Value, Use)>>,
     pub calls: Vec<Call>,
@@ -108,6 +108,18 @@ impl Graph {
 
     pub fn uses_of(&self, node: Node) -> &[(Value, Use)] {
         self.uses.get(&node).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether a node may be added to the thread pointer by a way that is not followed.
+    pub fn becomes_obscure(&self, start: Node) -> bool {
+        let (mut seen, mut pending) = (HashSet::from([start]), vec![start]);
+        while let Some(node) = pending.pop() {
+            pending.extend(self.uses_of(node).iter().filter_map(|own| match own.1 {
+                Use::Flow(next) if seen.insert(next) => Some(next),
+                _ => None,
+            }));
+        }
+        !seen.is_disjoint(&self.obscure)
     }
 
     /// Finds out whether a join is a loop's counter or pointer.

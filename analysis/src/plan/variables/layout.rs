@@ -47,6 +47,8 @@ pub struct Layout<'a> {
     /// The stretches that hold only variables, sorted. Nothing reaches from one into another.
     rooms: Vec<Span>,
     pub section_starts: BTreeSet<i64>,
+    /// Where jump tables and `copies` start.
+    pub pinned: BTreeSet<i64>,
     /// Sorted by start.
     pub symbols: Vec<(Span, &'a str)>,
     /// Other files' variables that the loader copies here.
@@ -103,6 +105,7 @@ impl<'a> Layout<'a> {
             image,
             rooms: Vec::new(),
             section_starts: BTreeSet::new(),
+            pinned: BTreeSet::new(),
             symbols,
             copies: copies.collect(),
             imports: imports.collect(),
@@ -140,6 +143,7 @@ impl<'a> Layout<'a> {
         let tables =
             tables.map(|t| span(t.table.0, t.targets.len() as u64 * u64::from(t.entry_size)));
         for pinned in tables.chain(self.copies.iter().map(|copy| copy.0.clone())) {
+            self.pinned.insert(pinned.start);
             if let Some(index) = self.room_index(pinned.start) {
                 let Span { start, end } = self.rooms[index];
                 let sides = [start..pinned.start, pinned.end..end];

@@ -5,6 +5,7 @@
 
 mod bounds;
 mod calls;
+mod claims;
 mod doubts;
 mod graph;
 mod layout;
@@ -22,7 +23,8 @@ use std::ops::Range;
 use harden_cfg::Cfg;
 use harden_elf::{Image, Vaddr, printable};
 
-use bounds::{Bounds, Claim};
+use bounds::Bounds;
+use claims::Claim;
 use doubts::Candidate;
 use graph::Graph;
 use layout::{Layout, Span, THREAD, overlap};

@@ -73,6 +73,9 @@ impl Machine<'_> {
             _ => None,
         });
         let Some(place) = offset.filter(|_| value.has(Node::Thread)) else {
+            if self.is_recording && value.has(Node::Thread) {
+                self.graph.obscure.extend(value.bases());
+            }
             return value;
         };
         let rest = value.without(Node::Thread).without(Node::Offset(place));
@@ -156,9 +159,6 @@ impl Machine<'_> {
                 }
             }
             _ => self.note(self.address, Use::Access(self.at(), Value::constant(size))),
-        }
-        if self.is_recording && self.address.has(Node::Thread) && self.address.as_node().is_none() {
-            self.graph.obscure.insert(self.function);
         }
     }
 

@@ -12,6 +12,8 @@ use super::value::{Node, Value};
 const MOST_USES: usize = 3000;
 const MOST_DEPTH: usize = 8;
 const MOST_ARRIVALS: usize = 4;
+/// Code further from a call than this is taken for a library, which knows none of the caller's types.
+const NEARBY_CODE: u64 = 1 << 16;
 /// A larger constant is no length or offset.
 const FARTHEST: i64 = 1 << 31;
 
@@ -29,6 +31,8 @@ pub struct Reach {
     pub falls: bool,
     /// Whether code takes the very address for the start of something.
     pub starts: bool,
+    /// Whether it takes part in an access from which another pointer may have been subtracted.
+    pub is_in_difference: bool,
     pub is_lost: bool,
     /// It is in a register that foreign code may take for an argument.
     pub may_be_handed: bool,
@@ -63,8 +67,10 @@ pub struct Position {
     is_indexed: bool,
     /// In a callee's loop, which may not be entered for so short an object.
     is_uncertain: bool,
+    /// Something that may be a pointer was subtracted, so this may be a length.
+    is_difference: bool,
     /// It came through a variable.
-    has_travelled: bool,
+    pub has_travelled: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -80,7 +86,7 @@ struct Follower<'a> {
     reach: Reach,
     frames: Vec<Frame>,
     pending: VecDeque<(Node, Position, Option<usize>)>,
-    arrivals: HashMap<(Node, Option<usize>), Vec<i64>>,
+    arrivals: HashMap<(Node, Option<usize>, bool), Vec<i64>>,
 }
 
 pub fn hull(first: Option<Span>, second: Span) -> Span {
@@ -158,6 +164,7 @@ impl Follower<'_> {
                 }
                 None => {
                     position.is_indexed = true;
+                    position.is_difference |= factor == -1 && !matches!(node, Node::Number(_));
                     rises |= factor > 0;
                     falls |= factor < 0;
                 }
@@ -171,6 +178,10 @@ impl Follower<'_> {
 
     fn access(&mut self, at: Vaddr, position: Position, size: Option<i64>, frame: Option<usize>) {
         let reach = &mut self.reach;
+        if position.is_difference {
+            reach.is_in_difference = true;
+            return;
+        }
         let Position { offset, span, .. } = position;
         reach
             .sites
@@ -185,7 +196,7 @@ impl Follower<'_> {
         }
         // What counts down from an end is read only once it has moved.
         if position.falls && !position.rises && offset >= 0 {
-            bytes = bytes.start.min(-1)..if offset == 0 { 0 } else { bytes.end };
+            bytes = bytes.start.min(offset - 1)..offset;
         }
         if position.is_indexed && !(position.falls && !position.rises) {
             reach.indexed = Some(hull(reach.indexed.take(), bytes));
@@ -199,7 +210,10 @@ impl Follower<'_> {
         let step = self.graph.joins.get(&node).and_then(|join| join.step);
         let is_cell = matches!(node, Node::Cell(_) | Node::ThreadCell(_));
         let frame = frame.filter(|_| !is_cell);
-        let earlier = self.arrivals.entry((node, frame)).or_default();
+        let earlier = self
+            .arrivals
+            .entry((node, frame, position.is_difference))
+            .or_default();
         let key = 2 * position.offset + i64::from(position.is_indexed);
         if earlier.contains(&key) || step.is_some() && !earlier.is_empty() {
             return;
@@ -277,16 +291,24 @@ impl Follower<'_> {
                     self.arrive(result, position, own.and_then(|own| own.caller));
                 }
             }
+            Use::Compared(..) | Use::Lost(_) if position.is_difference => {
+                self.reach.is_in_difference |= matches!(what, Use::Lost(_));
+            }
             Use::Compared(at, side) => self.reach.comparisons.push(Comparison {
                 at: (at, frame.map(|frame| self.frames[frame].call)),
                 side,
                 position,
             }),
             Use::Lost(field) => {
+                let is_local = frame.map(|frame| self.frames[frame]).is_none_or(|frame| {
+                    let call = &graph.calls[frame.call];
+                    frame.depth == 0 && call.at.0.abs_diff(call.callee.into()) < NEARBY_CODE
+                });
                 let reach = &mut self.reach;
                 reach.is_lost = true;
                 reach.is_stored |= frame.is_none() && position.offset == 0;
-                let field = field.filter(|_| !position.is_indexed);
+                let field =
+                    field.filter(|_| is_local && !position.is_indexed && !position.has_travelled);
                 reach
                     .fields
                     .extend(field.map(|field| (field, position.offset)));

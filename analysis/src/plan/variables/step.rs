@@ -128,25 +128,38 @@ impl<'a> Machine<'a> {
 
     /// Somewhere near a value, by an unknown distance.
     fn near(&self, value: Value) -> Value {
-        let first = value.bases().next().map_or(value, Value::of);
-        (value
-            .plus(self.number(), 1)
-            .or(first.plus(self.number(), 1)))
-        .unwrap_or(value)
+        value.plus(self.number(), 1).unwrap_or(value)
     }
 
     pub fn sum(&mut self, first: Value, second: Value, factor: i64) -> Value {
-        let Some(sum) = first.plus(second, factor) else {
-            let second = Some(second).filter(|_| factor == 1);
-            let parts = [first, second.unwrap_or(first)];
-            let bases = parts.iter().flat_map(Value::bases);
-            let parts: Vec<_> = bases.map(|base| self.near(Value::of(base))).collect();
-            if first.has(Node::Thread) || second.is_some_and(|own| own.has(Node::Thread)) {
-                self.graph.obscure.insert(self.function);
-            }
-            return self.either(&parts);
+        if let Some(sum) = first.plus(second, factor) {
+            return self.with_thread_local(sum);
+        }
+        // With too many terms, only what may be the pointer is kept, and one that is subtracted.
+        let scaled = second
+            .terms()
+            .map(|(node, own)| (node, i64::from(own).saturating_mul(factor)));
+        let terms: Vec<_> = first
+            .terms()
+            .map(|own| (own.0, own.1.into()))
+            .chain(scaled)
+            .collect();
+        let with = |factor| {
+            terms
+                .iter()
+                .filter(move |own| own.1 == factor)
+                .map(|own| own.0)
         };
-        self.with_thread_local(sum)
+        let subtracted = with(-1).find(|node| !matches!(node, Node::Number(_)));
+        let rest = subtracted.and_then(|node| self.number().plus(Value::of(node), -1));
+        let rest = rest.unwrap_or(self.number());
+        if with(1).any(|node| node == Node::Thread) {
+            self.graph.obscure.extend(with(1));
+        }
+        let parts: Vec<_> = with(1)
+            .filter_map(|node| rest.plus(Value::of(node), 1))
+            .collect();
+        self.either(&parts)
     }
 
     fn compare(&mut self, first: Value, second: Value) {
@@ -200,6 +213,10 @@ impl<'a> Machine<'a> {
             Inc => self.read(0).moved(1),
             Dec => self.read(0).moved(-1),
             Neg => zero.plus(self.read(0), -1).unwrap_or(self.number()),
+            Not => zero
+                .moved(-1)
+                .plus(self.read(0), -1)
+                .unwrap_or(self.number()),
             Shl | Imul if instruction.op_count() > 1 => {
                 let last = instruction.op_count() - 1;
                 let (value, by) = (self.read(last - 1), self.read(last).as_constant());
@@ -211,6 +228,10 @@ impl<'a> Machine<'a> {
             And | Or => match (self.read(0), self.read(1).as_constant()) {
                 (value, _) if value.has(Node::Stack) => value.moved(REALIGNMENT),
                 (_, Some(0..)) if instruction.mnemonic() == And => self.number(),
+                (value, _) if value.is_difference() => {
+                    self.note(value, Use::Lost(None));
+                    self.number()
+                }
                 (value, _) => self.near(value),
             },
             Cmp => {

@@ -63,6 +63,11 @@ impl Value {
         self.bases().any(|base| base == node)
     }
 
+    /// Whether something that may be a pointer is subtracted.
+    pub fn is_difference(&self) -> bool {
+        (self.terms()).any(|(node, factor)| factor == -1 && !matches!(node, Node::Number(_)))
+    }
+
     pub fn as_constant(&self) -> Option<i64> {
         (self.terms[0].1 == 0).then_some(self.offset)
     }
