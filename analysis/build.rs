@@ -96,7 +96,7 @@ fn build_drivers() {
         let link_flags = fs::read_to_string(folder.join("link_flags.txt")).unwrap_or_default();
         run(
             compile(&folder, &output)
-                .args(["drivers/common/common.c", "-s"])
+                .args(["drivers/common/common.c", "drivers/common/wire.c", "-s"])
                 .args(link_flags.lines()),
             "a C compiler and OpenSSL 3's headers (libssl-dev)",
         );

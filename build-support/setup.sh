@@ -130,6 +130,7 @@ for group; do
         packages curl elfutils gdb git
         packages gpg gpg-agent libcrypt-dev libgcrypt20-dev libsodium-dev minisign perl
         packages chromium lzip rpm time xz-utils zstd
+        packages gnutls-bin libgnutls28-dev libmbedtls-dev libwolfssl-dev
         has go || packages golang-go
         # Large programs and libraries to remove sequences from.
         packages libllvm14 libnettle8

@@ -81,6 +81,10 @@ static void decide(struct signal_frame *frame, enum domain domain) {
     bool may_be_admitted = domain == LONG_TERM && thread.level == LEVEL_CONNECTION &&
                            saved_keys(frame) == sealed.connection;
     fault.site = heap_describe(frame->info.si_addr, &fault.offset, &fault.object_size);
+    if (is_public_field(&fault)) {
+        start_step(frame, domain);
+        return;
+    }
     // An admission changes a return address, so the calls are listed first.
     if (sealed.log_name)
         violation_find_calls(&fault);

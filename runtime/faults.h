@@ -21,6 +21,9 @@ struct fault {
 // admission.c. Returns whether a rule lets the long-term key be opened; its closing is arranged.
 bool admission_grant(const struct fault *fault);
 
+// fields.c. Whether the instruction can touch only public bytes of the object.
+bool is_public_field(const struct fault *fault);
+
 // violations.c
 void violation_find_calls(struct fault *fault);
 _Noreturn void violation_stop(const struct fault *fault);

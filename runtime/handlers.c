@@ -32,7 +32,7 @@ struct kernel_action {
 // The runtime sees these whether or not the program has a handler.
 static bool is_watched(int number) {
     return number == SIGSEGV ||
-           (number == SIGTRAP && (sealed.log_name || (sealed.own && sealed.own->permit_count)));
+           (number == SIGTRAP && (runs_single_steps() || (sealed.own && sealed.own->permit_count)));
 }
 
 handler_function *handler_for(int number) {

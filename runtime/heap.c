@@ -356,7 +356,8 @@ void heap_start(void) {
     sealed.heaps = start + -(uintptr_t)start % SLOT;
     sealed.heap_size = (size / (DOMAINS + 1) / SLOT - 1) * SLOT;
     for (enum domain domain = 0; domain < DOMAINS; domain++) {
-        sealed.label_sizes[domain] = domain == LONG_TERM || sealed.log_name ? sizeof(uint32_t) : 0;
+        sealed.label_sizes[domain] =
+            domain == LONG_TERM || runs_single_steps() ? sizeof(uint32_t) : 0;
         if (!pages_protect(domain, start_of(domain), records_size()))
             stop_starting("cannot map the protected heap");
     }

@@ -66,6 +66,12 @@ struct __attribute__((aligned(PAGE))) sealed {
 
 extern struct sealed sealed;
 
+// Whether some faults are let through, for which the runtime must know each object's site.
+static inline bool runs_single_steps(void) {
+    return sealed.log_name ||
+           (sealed.permits && sealed.tables->permit_count && sealed.permits->fact == PERMIT_FIELD);
+}
+
 // What a gate saves on the caller's stack.
 struct gate_frame {
     uintptr_t arguments[3];

@@ -73,6 +73,10 @@ struct table_permit {
 
 enum { PERMIT_UNSEEN = 1, PERMIT_KEY_OPERATION = 2 };
 
+// The permits start with those of this fact: public bytes in each object of the site at `start`.
+// The low half of `end` is their offset, and the high half their size.
+enum { PERMIT_FIELD = 0 };
+
 // Followed by that many of each, in this order. After the images comes one more, which is the input
 // unless that is one of them. A tree's index is open-addressed, its size is a power of two, and its
 // entries are 16-bit edge numbers, or 0 where empty.

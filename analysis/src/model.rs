@@ -36,6 +36,10 @@ pub struct Model {
     /// Those of `libraries` that face a peer, and are kept away from long-term secrets.
     #[serde(default)]
     pub protocol: Vec<String>,
+    /// Those of `libraries` that programs use for other things too. Loading one does not call for
+    /// the model, and what it allocates belongs to its caller.
+    #[serde(default)]
+    pub general: Vec<String>,
     #[serde(default)]
     pub results_fit_rax: bool,
     /// Exports that must run on their caller's stack.
@@ -83,6 +87,7 @@ pub struct Allocator {
     pub wrappers: Vec<String>,
     pub secure: Vec<String>,
     pub wipers: Vec<String>,
+    pub keepers: Vec<String>,
     /// Wrappers that serve from the library's own pool, each with the one that uses `malloc`.
     pub pooled: BTreeMap<String, String>,
     pub scratch_mappings: Option<ScratchMappings>,
@@ -246,7 +251,8 @@ impl Model {
             let mut model = self.clone();
             let rules = model.public.iter_mut().chain(&mut model.connection);
             let excepted = rules.filter_map(|rule| rule.except_from.as_mut());
-            for name in excepted.chain(&mut model.protocol) {
+            let subsets = model.protocol.iter_mut().chain(&mut model.general);
+            for name in excepted.chain(subsets) {
                 let index = self.libraries.iter().position(|known| known == name);
                 name.clone_from(&names[index.expect("a model is checked")]);
             }

@@ -85,6 +85,9 @@ void kernel_after_call(struct thread *thread, void *context, int number) {
     const uint64_t *argument = thread->system_call;
     const struct transfer output = {0};
     int64_t result = (int64_t)dr_syscall_get_result(context);
+    // This is how a driver names the public fields of an object that also holds secrets.
+    if (number == SYS_write && (int)argument[0] == -1)
+        objects_note_field(argument[1], argument[2]);
     if (result < 0)
         return;
     switch (number) {

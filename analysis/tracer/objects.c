@@ -238,6 +238,15 @@ void objects_note_access(struct thread *thread, struct instruction *at, uintptr_
         note_touch(thread, object);
 }
 
+void objects_note_field(uintptr_t address, size_t size) {
+    const struct object *object = object_at(address);
+    if (!object)
+        return;
+    size_t offset = address - object->start;
+    *map_at(&objects.fields, (uint64_t)object->site << 32 | (uint32_t)offset) =
+        size < object->size - offset ? size : object->size - offset;
+}
+
 static void note_frame(struct thread *thread, struct instruction *at, uintptr_t address,
                        size_t size, uint8_t tags) {
     // A push saves a caller's register. If that holds a secret, the caller has the domain open.

@@ -55,6 +55,7 @@ struct objects {
     uint32_t context_count;
     uint32_t count;
     struct map accesses;        // Instruction id << 32 | site.
+    struct map fields;          // Sizes, by site and offset.
     struct map secret_globals;  // Image << 48 | offset, to longest run << 8 | tags.
     struct map touched_globals; // Likewise: the domain's globals that the program touched.
 };
@@ -75,6 +76,7 @@ void objects_note_access(struct thread *thread, struct instruction *at, uintptr_
 void objects_note_secret(struct thread *thread, struct instruction *at, uintptr_t address,
                          size_t size, uint8_t tags);
 // Gives the tagged bytes of a range new tags.
+void objects_note_field(uintptr_t address, size_t size);
 void objects_declassify(uintptr_t address, size_t size, uint8_t tags);
 
 // Called for every load and store, so the usual cases are decided here.

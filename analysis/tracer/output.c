@@ -95,6 +95,7 @@ void output_write(void) {
     write_allocations();
     write_calls();
     write_map("access", &objects.accesses, 32);
+    write_map("field", &objects.fields, 32);
     write_map("secret-global", &objects.secret_globals, 48);
     write_map("touched-global", &objects.touched_globals, 48);
     line("end %llu\n", kernel_tagged_output);

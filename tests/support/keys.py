@@ -10,6 +10,9 @@ OPENSSL = Path("/usr/bin/openssl")
 ALGORITHMS = {
     "rsa": "-algorithm RSA -pkeyopt rsa_keygen_bits:2048",
     "ecdsa": "-algorithm EC -pkeyopt ec_paramgen_curve:P-256",
+    "rsa3072": "-algorithm RSA -pkeyopt rsa_keygen_bits:3072",
+    "p384": "-algorithm EC -pkeyopt ec_paramgen_curve:P-384",
+    "p521": "-algorithm EC -pkeyopt ec_paramgen_curve:P-521",
     "ed25519": "-algorithm ED25519",
     "ed448": "-algorithm ED448",
     "x25519": "-algorithm X25519",

@@ -106,12 +106,14 @@ fn check_libraries(model: &Model) -> Checked {
         require(names.len() == model.libraries.len(), &path, cause)?;
         check_sonames(names, &path)?;
     }
-    for (index, name) in model.protocol.iter().enumerate() {
-        require(
-            model.libraries.contains(name),
-            format!("protocol.{index}"),
-            format!("`protocol` lists {name:?}; name only some of `libraries`"),
-        )?;
+    for (field, names) in [("protocol", &model.protocol), ("general", &model.general)] {
+        for (index, name) in names.iter().enumerate() {
+            require(
+                model.libraries.contains(name),
+                format!("{field}.{index}"),
+                format!("`{field}` lists {name:?}; name only some of `libraries`"),
+            )?;
+        }
     }
     Ok(())
 }

@@ -134,7 +134,7 @@ pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
             seen: runs(entry).is_some(),
             hot: runs(entry).is_some() && address_taken.contains(&entry) && lent_bytes(entry) == 0,
             many_arguments: has_many_arguments(image, cfg, entry)?,
-            wide_result: !target.model_of(index).results_fit_rax,
+            wide_result: !target.model_of(index).results_fit_rax || target.is_general(index),
             lent_bytes: lent_bytes(entry),
         });
     }

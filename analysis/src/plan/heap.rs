@@ -7,7 +7,8 @@
 //! - A site that makes objects which the program holds but never reads, such as a key or a cipher's
 //!   state, is protected whoever calls it.
 //! - Elsewhere an object is protected under the function that both allocates and frees it, since
-//!   no caller of that function can get at it.
+//!   no caller of that function can get at it. The same goes for a function that the model says
+//!   keeps its objects to itself.
 //! - If the site also serves objects that the program reads or a peer fills, the chain goes on
 //!   until none of those shares it, and until it leaves the functions of the site's own library that
 //!   those came through. A decoder takes the same path for any kind of data; its caller does not.
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::tree::{self, Edge};
 use super::{Binding, own_memory};
-use crate::profile::{Context, Objects, Place, Rule, Tags};
+use crate::profile::{Context, Field, Objects, Place, Rule, Tags};
 use crate::{Profile, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +54,8 @@ pub struct Site {
 pub struct Heap {
     pub sites: Vec<Site>,
     pub edges: Vec<Edge>,
+    /// What the runtime lets the program use of protected objects.
+    pub fields: Vec<Field>,
     /// The C library's stream buffers held secrets.
     pub protect_streams: bool,
     /// Calls that leave a library's own pool for the protected heap, each with its member.
@@ -70,6 +73,7 @@ fn rules_for(
     contexts: &[Traced],
     wanted: impl Fn(&Objects) -> bool,
     function_of: impl Fn(Place) -> Option<Place>,
+    keepers: &HashSet<Place>,
 ) -> (BTreeSet<Rule>, usize) {
     let (shared, private): (Vec<Traced>, Vec<Traced>) =
         contexts.iter().partition(|c| c.1.is_shared());
@@ -80,10 +84,11 @@ fn rules_for(
     let opaque = shared.is_empty() && private.iter().any(escapes);
     let rule = |(context, objects): &Traced| {
         let calls = &context.calls;
-        let shortest = if opaque {
-            1
-        } else {
-            objects.owner_depth.max(1)
+        let is_keeper = |at: &Place| function_of(at.call()).is_some_and(|f| keepers.contains(&f));
+        let keeper = calls.iter().position(is_keeper).map(|index| index + 1);
+        let shortest = match opaque {
+            true => 1,
+            false => objects.owner_depth.clamp(1, keeper.unwrap_or(usize::MAX)),
         };
         let length = (shortest..=calls.len()).find(|&length| {
             let last = calls[length - 1];
@@ -136,6 +141,9 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
         .flat_map(|model| calls_to(target, &model.allocator.secure))
         .collect();
 
+    let keepers = target.models.iter().map(|model| &model.allocator.keepers);
+    let keepers = keepers.flat_map(|names| target.exported(names)).collect();
+
     let mut by_site: BTreeMap<(Place, bool), Vec<Traced>> = secure
         .iter()
         .map(|&site| ((site, false), Vec::new()))
@@ -152,6 +160,7 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
     let mut heap = Heap {
         sites: Vec::new(),
         edges: Vec::new(),
+        fields: profile.fields.iter().copied().collect(),
         protect_streams: false,
         unpooled: Vec::new(),
     };
@@ -171,7 +180,8 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
         // The library wipes its general buffers too, so there wiping says nothing.
         let serves_program = any(&Objects::is_shared);
         let wanted = |objects: &Objects| is_secret(objects) || (objects.wiped && !serves_program);
-        let (mut rules, mut lost) = rules_for(&contexts, wanted, |at| target.function_of(at));
+        let (mut rules, mut lost) =
+            rules_for(&contexts, wanted, |at| target.function_of(at), &keepers);
         if secure.contains(&place) && !serves_program {
             rules = BTreeSet::from([vec![Some(place)]]);
         }
@@ -233,6 +243,7 @@ mod tests {
     use crate::profile::Contents;
 
     /// Function `n` holds the calls from `10 * n + 1` to `10 * n + 9`. Another library starts at 100.
+    /// Function 9 is a keeper.
     fn rules(contexts: &[(&[u64], usize, bool)]) -> (Vec<Vec<Option<u64>>>, usize) {
         let traced: Vec<(Context, Objects)> = contexts
             .iter()
@@ -258,7 +269,12 @@ mod tests {
             .collect();
         let traced: Vec<Traced> = traced.iter().map(|(c, o)| (c, o)).collect();
         let function_of = |at: Place| Some(Place::new(0, Vaddr(at.address().0 / 10)));
-        let (rules, lost) = rules_for(&traced, |_| true, function_of);
+        let (rules, lost) = rules_for(
+            &traced,
+            |_| true,
+            function_of,
+            &HashSet::from([Place::new(0, Vaddr(9))]),
+        );
         let plain = |rule: Rule| rule.iter().map(|at| Some((*at)?.address().0)).collect();
         (rules.into_iter().map(plain).collect(), lost)
     }
@@ -279,6 +295,12 @@ mod tests {
     fn a_chain_does_not_end_in_a_function_that_serves_the_program() {
         let found = rules(&[(&[11, 21, 31, 41], 1, false), (&[11, 22], 3, true)]);
         assert_eq!(found, (vec![vec![Some(11), Some(21), Some(31)]], 1));
+    }
+
+    #[test]
+    fn what_a_keeper_makes_is_protected_under_any_of_its_callers() {
+        let found = rules(&[(&[11, 91, 31], 4, false), (&[11, 21], 3, true)]);
+        assert_eq!(found.0, vec![vec![Some(11), Some(91)]]);
     }
 
     #[test]

@@ -131,7 +131,7 @@ impl Plan {
             local[index].runs.push(run);
         }
         let protected = |site| match long_term.sites.contains(&site) {
-            _ if labels_objects => None,
+            _ if labels_objects || heap.fields.iter().any(|field| field.site == site) => None,
             true => Some(Answer::Either),
             false => Some(Answer::Connection),
         };

@@ -49,7 +49,7 @@ pub fn plan(
     bound: &[super::Binding],
 ) -> Vec<Verdict> {
     let member = &target.members[index];
-    let wrappers: HashSet<Place> = target.wrappers().collect();
+    let wrappers: HashSet<Place> = target.single_wrappers().collect();
     // The stub that names the heap makes a call of its own, and passes on only registers.
     let takes_registers = |at: &Place| {
         let owner = &target.members[at.member()];

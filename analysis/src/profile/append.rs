@@ -24,6 +24,12 @@ impl Profile {
             accesses: rekeyed(other.accesses, shift, access),
             secret_globals: rekeyed(other.secret_globals, shift, |contents| contents),
             touched_globals: other.touched_globals.into_iter().map(shift).collect(),
+            fields: (other.fields.into_iter())
+                .map(|field| super::Field {
+                    site: shift(field.site),
+                    ..field
+                })
+                .collect(),
             needs: other.needs.moved(shift),
             ..other
         });

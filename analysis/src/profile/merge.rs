@@ -25,6 +25,7 @@ impl Profile {
             *self.secret_globals.entry(word).or_default() |= contents;
         }
         self.sites.extend(other.sites);
+        self.fields.extend(other.fields);
         self.touched_globals.extend(other.touched_globals);
         self.tagged_output = self.tagged_output.saturating_add(other.tagged_output);
         self.needs.merge(other.needs);

@@ -131,6 +131,14 @@ impl BitOrAssign for Objects {
     }
 }
 
+/// Public bytes that programs use, in each of a site's objects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Field {
+    pub site: Place,
+    pub offset: u16,
+    pub size: u16,
+}
+
 /// What an instruction did with secrets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Access {
@@ -162,6 +170,8 @@ pub struct Profile {
     pub secret_globals: BTreeMap<Place, Contents>,
     /// Words that code outside the domain touched.
     pub touched_globals: BTreeSet<Place>,
+    #[serde(default)]
+    pub fields: BTreeSet<Field>,
     /// Tagged bytes that reached an output call. Any point to a missing rule in the model.
     pub tagged_output: u64,
     pub needs: Needs,
@@ -179,6 +189,7 @@ impl Profile {
             accesses: BTreeMap::new(),
             secret_globals: BTreeMap::new(),
             touched_globals: BTreeSet::new(),
+            fields: BTreeSet::new(),
             tagged_output: 0,
             needs: Needs::default(),
         }
@@ -208,6 +219,7 @@ impl Profile {
         let calls = profile.allocations.keys().flat_map(|c| &c.calls);
         let places = calls
             .chain(profile.secret_globals.keys())
+            .chain(profile.fields.iter().map(|field| &field.site))
             .chain(profile.accesses.keys());
         ensure!(
             (places.copied().chain(profile.needs.places()))

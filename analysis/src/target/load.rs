@@ -90,7 +90,13 @@ impl Target {
     /// Of models that share a library, the user's comes first, and then the one that describes the
     /// most of what is loaded and the least of what is not.
     fn choose(&self, models: &[Model]) -> Vec<Model> {
-        let count = |model: &Model| model.libraries.iter().flat_map(|n| self.loaded(n)).count();
+        let count = |model: &Model| {
+            let own = model
+                .libraries
+                .iter()
+                .filter(|n| !model.general.contains(n));
+            own.flat_map(|name| self.loaded(name)).count()
+        };
         let versions = models.iter().flat_map(Model::versions);
         let mut ranked: Vec<(usize, Model)> = versions.enumerate().collect();
         ranked.retain(|(_, model)| count(model) > 0);
@@ -126,8 +132,12 @@ impl Target {
             beside => beside,
         };
         let driver = Image::parse(Path::new(&model.name), model.driver.bytes.clone())?;
+        let is_needed = driver.needed().iter().any(|name| name == soname);
+        // An image that lacks a library would lack what that one needs, too.
+        let is_in_sysroot = |image: &Image| image.installed_path().is_some();
+        let found = found.filter(|i| is_needed || is_in_sysroot(i) || !is_in_sysroot(first));
         ensure!(
-            found.is_some() || !driver.needed().iter().any(|name| name == soname),
+            found.is_some() || !is_needed,
             "{}: {} belongs with it and was not found; install it in the same folder",
             shown(first.path()),
             printable(soname)
@@ -164,7 +174,9 @@ impl Target {
         let named = [&self.input].into_iter().chain(&self.modules);
         let mut linked =
             named.flat_map(|i| i.needed().iter().map(String::as_str).chain(i.soname()));
-        model.is_users || is_first && linked.any(|name| model.libraries.iter().any(|l| l == name))
+        let is_in = |names: &[String], name| names.iter().any(|known| known == name);
+        let is_own = |name| is_in(&model.libraries, name) && !is_in(&model.general, name);
+        model.is_users || is_first && linked.any(is_own)
     }
 
     /// Goes on without one of `models`.

@@ -186,6 +186,11 @@ impl Target {
         (self.model_of(member).protocol).contains(&self.members[member].soname)
     }
 
+    /// Whether programs use a member for other things than secrets.
+    pub fn is_general(&self, member: usize) -> bool {
+        (self.model_of(member).general).contains(&self.members[member].soname)
+    }
+
     /// The entries of those functions among `names` that the domain exports.
     pub fn exported<'a>(&'a self, names: &'a [String]) -> impl Iterator<Item = Place> + 'a {
         self.members.iter().enumerate().flat_map(|(index, member)| {

@@ -56,8 +56,17 @@ impl Target {
         })
     }
 
-    /// The entries of those, and of the hidden functions through which they allocate.
+    /// The entries of all functions that allocate for their callers, as a general library's do.
     pub fn wrappers(&self) -> impl Iterator<Item = Place> {
+        let general = (0..self.members.len()).filter(|&index| self.is_general(index));
+        self.single_wrappers().chain(general.flat_map(|index| {
+            let functions = self.members[index].cfg.functions().iter();
+            functions.map(move |function| Place::new(index, function.entry))
+        }))
+    }
+
+    /// Those that pass one allocation on: the named ones, and the hidden functions behind them.
+    pub fn single_wrappers(&self) -> impl Iterator<Item = Place> {
         let named: BTreeSet<Place> = self.named_wrappers().collect();
         let mut all = named.clone();
         for entry in &named {

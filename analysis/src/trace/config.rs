@@ -193,7 +193,10 @@ pub fn write(target: &Target, system: &Image, paths: &Paths) -> Vec<u8> {
         };
         out.hook(entry, hook);
     }
-    for entry in target.wrappers() {
+    for index in (0..target.members.len()).filter(|&index| target.is_general(index)) {
+        out.entry("wrapper", &[index as u64 + 1, 0, u32::MAX.into()], None);
+    }
+    for entry in target.single_wrappers() {
         let cfg = &target.members[entry.member()].cfg;
         if let Some(function) = cfg.function_at(entry.address()) {
             let image = entry.member() as u64 + 1;

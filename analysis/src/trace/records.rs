@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use harden_elf::Vaddr;
 
 use super::needs::{self, Node, Origin, Trees};
-use crate::profile::{Call, Contents, Context, Cost, Objects, Place, Tags, TracedImage};
+use crate::profile::{Call, Contents, Context, Cost, Field, Objects, Place, Tags, TracedImage};
 use crate::{Profile, Target};
 
 pub struct Reader {
@@ -132,6 +132,14 @@ impl Reader {
                     let site = numbered(&process.instructions, site)?;
                     let pair = at.zip(*site).map(|(at, site)| (at.0, site.1));
                     self.touched.extend(pair);
+                }
+                ("field", &[site, offset, size]) => {
+                    let site = numbered(&process.instructions, site)?;
+                    let (Ok(offset), Ok(size)) = (offset.try_into(), size.try_into()) else {
+                        bail!("a public field must lie in the first 64 KB of its object");
+                    };
+                    let field = site.map(|(_, site)| Field { site, offset, size });
+                    self.profile.fields.extend(field);
                 }
                 ("secret-global", &[image, offset, held]) => {
                     if let Some(word) = self.place(image, offset) {

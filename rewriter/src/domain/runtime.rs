@@ -137,6 +137,9 @@ pub fn tables(
         gates,
         trees: [&plan.heap.edges, &plan.long_term.edges].map(|all| all.iter().map(edge).collect()),
         pages: pages.chain(variables).collect(),
+        fields: (plan.heap.fields.iter())
+            .map(|f| (f.site.member() + 1, f.site.address().0, f.offset, f.size))
+            .collect(),
         permits: plan.long_term.permits.iter().map(permit).collect(),
         own: own_tables(&plan.program, &files[target.members.len()..], placed)?,
         log: settings

@@ -104,6 +104,8 @@ pub struct Tables {
     pub trees: [Vec<Edge>; 2],
     pub pages: Vec<(usize, Range<u64>)>,
     pub shortcuts: Vec<Shortcut>,
+    /// A site's image and address, then the offset and size of public bytes in its objects.
+    pub fields: Vec<(usize, u64, u16, u16)>,
     /// Sorted by fact, and then by place.
     pub permits: Vec<Permit>,
     /// Where violations are logged, absolute or from the runtime's folder.
@@ -182,6 +184,10 @@ impl Tables {
             body.extend([half_word(one.image)?, half_word(one.callee_image)?].concat());
             body.extend([word(one.slot)?, word(one.stub)?, word(one.function)?].concat());
         }
+        for &(image, site, offset, size) in &self.fields {
+            body.extend(word(places.of(image, site)?)?);
+            body.extend([offset.to_le_bytes(), size.to_le_bytes(), [0; 2], [0; 2]].concat());
+        }
         for permit in &self.permits {
             body.extend(permit.encode(&places)?);
         }
@@ -191,7 +197,7 @@ impl Tables {
         out.extend(word(self.gates.len() + services.len())?);
         out.extend(word(self.pages.len())?);
         out.extend(word(self.shortcuts.len())?);
-        out.extend(word(self.permits.len())?);
+        out.extend(word(self.fields.len() + self.permits.len())?);
         out.extend(word(log.len())?);
         out.extend(name(&self.domain, DOMAIN_SIZE)?);
         out.extend(name(&self.sources, SOURCES_SIZE)?);

@@ -143,7 +143,7 @@ impl Search<'_> {
             s.is_load() && s.flags & abi::PF_W != 0 && (s.vaddr.0..s.end().0).contains(&start)
         }) {
             let all = self.secrets.secret_bytes.entry(entry.member()).or_default();
-            all.push((false, start..start.saturating_add(self.length)));
+            all.push((false, start..start.saturating_add(self.length.max(1))));
         }
     }
 
