@@ -145,6 +145,7 @@ static void use_symmetric_objects(void) {
 static void use_native_objects(void) {
     void *other = as_pointer(TRY("wc_rng_new", NULL, 0, NULL));
     CRYPT(RNG_GenerateBlock, other, output, 32);
+    look(as_pointer(TRY("wc_ecc_new_point", 0)), 1);
     void *key = as_pointer(TRY("wc_ecc_key_new", NULL));
     if (key && !CRYPT(ecc_make_key, generator, 32, key))
         look_at_field(key, EC_KEY_HEADER);
