@@ -118,7 +118,7 @@ def test_public_fields_and_own_numbers_are_readable_but_the_master_secret_is_not
         return result.returncode, facts, key_log.read_text().split()[-2:]
 
     status, facts, (random, _) = attempt(hardened(stock))
-    assert (status, facts["random"]) == (0, random)
+    assert (status, facts["random"], facts["peer"]) == (0, random, "localhost")
     assert (facts["limb"], facts["double"]) == (str((3**1000 + 2) % 2**64), "42")
     _, facts, (_, master) = attempt(stock, "master")
     assert facts["master"] == master

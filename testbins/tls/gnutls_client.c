@@ -5,6 +5,7 @@
 #include <arpa/inet.h>
 #include <gmp.h>
 #include <gnutls/gnutls.h>
+#include <gnutls/x509.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,19 @@ static void print(const char *name, gnutls_datum_t datum) {
     for (unsigned i = 0; i < datum.size; i++)
         printf("%02x", copy[i] & datum.data[i]);
     putchar('\n');
+}
+
+static void print_peer(gnutls_session_t session) {
+    unsigned count;
+    gnutls_x509_crt_t peer;
+    gnutls_x509_dn_t subject;
+    gnutls_x509_ava_st name;
+    gnutls_x509_crt_init(&peer);
+    gnutls_x509_crt_import(peer, gnutls_certificate_get_peers(session, &count),
+                           GNUTLS_X509_FMT_DER);
+    gnutls_x509_crt_get_subject(peer, &subject);
+    gnutls_x509_dn_get_rdn_ava(subject, 0, 0, &name);
+    printf("peer=%.*s\n", name.value.size, name.value.data);
 }
 
 static void calculate(void) {
@@ -45,6 +59,7 @@ int main(int argc, char **argv) {
     if (gnutls_handshake(session))
         return 1;
     calculate();
+    print_peer(session);
     gnutls_datum_t datum;
     gnutls_session_get_random(session, &datum, NULL);
     print("random", datum);

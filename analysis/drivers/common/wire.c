@@ -8,7 +8,9 @@
 enum { LARGEST_STATE = 64 << 10, LARGEST_FLIGHT = 32 << 10 };
 
 void *new_state(void) {
-    return MADE(calloc(1, LARGEST_STATE));
+    void *state = calloc(1, LARGEST_STATE);
+    MUST(state != NULL);
+    return state;
 }
 
 void wire_open(int ends[2], bool datagrams) {

@@ -1,7 +1,6 @@
 #include "driver.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -39,7 +38,7 @@ bool is_prepared(const char *name, const char *form) {
 }
 
 struct datum read_datum(const char *path) {
-    uint8_t *bytes = MADE(calloc(1, LARGEST_FILE));
+    uint8_t *bytes = new_state();
     return (struct datum){bytes, read_file(path, bytes, LARGEST_FILE - 1)};
 }
 

@@ -48,7 +48,7 @@ static void use_rsa(struct rsa_public *public, void *private) {
 static void make_rsa_keys(void) {
     struct rsa_public *public[3];
     void *private[3];
-    for (size_t i = 0; i < COUNT(public); i++) {
+    for (size_t i = 0; i < COUNT(private); i++) {
         NETTLE(rsa_public_key_init, public[i] = new_state());
         NETTLE(rsa_private_key_init, private[i] = new_state());
     }
@@ -101,8 +101,7 @@ static void use_curve(void) {
 
 // A program may make any number with these, and read its limbs through GMP's macros.
 static void make_numbers(void) {
-    struct number *numbers[] = {new_number(), new_number(), new_number(), new_number(),
-                                new_state()};
+    void *numbers[] = {new_number(), new_number(), new_number(), new_number(), new_state()};
     NETTLE(mpz_set_str_256_u, numbers[0], 32, secret_bytes);
     NETTLE(mpz_set_str_256_s, numbers[1], 32, secret_bytes);
     NETTLE(mpz_random_size, numbers[2], RANDOM, 256);

@@ -18,7 +18,16 @@ static void read_public_key(void *public) {
     RESULTS(pubkey_export_gost_raw2, public, number, number + 1, number + 2, out, out + 1, 0);
 }
 
+// The parts of a name are the only results that point into libtasn1's own nodes.
+static void read_subject(void *certificate) {
+    void *name;
+    ZERO(GNU(x509_crt_get_subject, certificate, &name));
+    for (int part = 0; part < 2; part++)
+        RESULTS(x509_dn_get_rdn_ava, name, part, 0, out);
+}
+
 static void read_certificate(void *certificate) {
+    read_subject(certificate);
     RESULTS(x509_crt_export2, certificate, PEM, out);
     RESULTS(x509_crt_export2, certificate, DER, out);
     RESULTS(x509_crt_print, certificate, FULL, out);
@@ -39,6 +48,8 @@ static void sign_documents(void *key, const struct key_type *type) {
     void *certificate = NEW(x509_crt);
     struct datum text = read_datum(path_of(type->name, "crt"));
     ZERO(GNU(x509_crt_import, certificate, &text, PEM));
+    read_subject(certificate);
+    GNU(x509_crt_set_dn_by_oid, certificate, "2.5.4.10", 0, "driver", 6);
     GNU(x509_crt_set_key, certificate, key);
     GNU(x509_crt_sign2, certificate, certificate, key, type->digest, 0);
     read_certificate(certificate);

@@ -60,7 +60,7 @@ static void write_key(const char *name, uint8_t *der, int size, int label) {
     write_pem(name, "pem", der, size, label);
     uint32_t room = sizeof wrapped;
     if (label != PKCS8_PEM) {
-        int algorithm;
+        int algorithm = 0;
         const uint8_t *curve = NULL;
         uint32_t curve_size = 0;
         CRYPT(GetKeyOID, der, size, &curve, &curve_size, &algorithm, NULL);
@@ -91,8 +91,9 @@ static void write_certificate(const char *name, int type, void *key, void *signe
     } *request = new_state();
     CRYPT(InitCert, request);
     request->signature = SHA256_WITH_RSA;
-    uint8_t *raw_subject;
-    if (find_symbol("wc_GetSubjectRaw") && !CRYPT(GetSubjectRaw, &raw_subject, request))
+    uint8_t *raw_subject = NULL;
+    CRYPT(GetSubjectRaw, &raw_subject, request);
+    if (raw_subject)
         memcpy(raw_subject, subject, sizeof subject);
     int size = CRYPT(MakeCert_ex, request, der, sizeof der, type, key, generator);
     if (size > 0)

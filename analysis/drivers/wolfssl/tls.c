@@ -1,6 +1,4 @@
 // Handshakes and traffic between a client and a server.
-#define _GNU_SOURCE
-
 #include "driver.h"
 
 #include <stdio.h>
