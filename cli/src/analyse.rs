@@ -43,6 +43,7 @@ pub struct Ingredients<'a> {
     pub loading: &'a Loading,
     /// Traced profiles and logs of violations.
     pub profiles: &'a [PathBuf],
+    pub workloads: &'a crate::workload::Args,
     pub logs_violations: bool,
 }
 
@@ -80,8 +81,15 @@ impl Recording {
     }
 }
 
-/// The merged profiles of each model that has any, and the merged logs.
-fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Profile>>, Log)> {
+struct Recordings {
+    /// Merged, for each model that has any.
+    profiles: Vec<Option<Profile>>,
+    workloads: Vec<Workload>,
+    log: Log,
+}
+
+fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<Recordings> {
+    let mut workloads = Vec::new();
     let (mut merged, mut logs) = (vec![None::<Profile>; target.models.len()], Log::default());
     for path in paths {
         let at = shown(path);
@@ -102,7 +110,7 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Pro
             }
             Some(Recording::Workload(workload)) => {
                 workload.check(target).context(at.clone())?;
-                bail!("{at}: this version cannot plan with a workload's profile; leave it out")
+                workloads.push(*workload);
             }
             None => bail!(
                 "{at}: is neither a profile nor a log of violations; give --profile a file that \
@@ -110,20 +118,26 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Pro
             ),
         }
     }
-    Ok((merged, logs))
+    Ok(Recordings { profiles: merged, workloads, log: logs })
 }
 
 pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
     let mut target = ingredients.loading.load(input)?;
-    let (given, log) = read_recordings(&target, ingredients.profiles)?;
-    let workload: Option<Workload> = None;
-    let profile = profile_of_models(&mut target, given, progress)?;
+    let Recordings { profiles, mut workloads, log } = read_recordings(&target, ingredients.profiles)?;
+    if !ingredients.workloads.is_empty() {
+        workloads.push(ingredients.workloads.record(&target, progress)?);
+    }
+    let workload = workloads.into_iter().reduce(|mut all, other| {
+        all.merge(other);
+        all
+    });
+    let profile = profile_of_models(&mut target, profiles, progress)?;
     let logs_violations = ingredients.logs_violations;
     let plan = Plan::make(&target, &profile, workload.as_ref(), &log, logs_violations)?;
-    ensure!(
-        !target.members.is_empty() || !plan.program.files.is_empty(),
-        nothing_to_protect(&target)
-    );
+    let protects_own = plan.program.secrets.iter().any(|s| s.exposed_because.is_none());
+    if target.members.is_empty() && !protects_own {
+        bail!(workload.map_or_else(|| nothing_to_protect(&target), |_| nothing_held(&target, &plan)));
+    }
     Ok(Analysis {
         target,
         profile,
@@ -163,6 +177,14 @@ fn profile_of_models(
         }
     }
     Ok(all)
+}
+
+fn nothing_held(target: &Target, plan: &Plan) -> String {
+    let mut causes = plan.program.secrets.iter().filter_map(|s| s.exposed_because.as_deref());
+    let cause = causes.next().unwrap_or(
+        "no secret stayed in its memory; check --secret and --public, and give a workload that uses one",
+    );
+    format!("{}: nothing to protect: {}", shown(target.input.path()), printable(cause))
 }
 
 fn nothing_to_protect(target: &Target) -> String {

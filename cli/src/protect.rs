@@ -19,7 +19,7 @@ const PLAN_ID_SIZE: usize = 32;
 
 // clap lists no members for a group with flattened fields, and would never find this one given.
 #[derive(clap::Args)]
-#[group(args = [
+#[group(args = ["run", "secret", "public", 
     "input", "output", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
     "sysroot",
 ])]
@@ -32,6 +32,8 @@ pub struct Args {
     /// A profile to use in place of tracing, or a log of violations to add gates for; repeatable
     #[arg(long = "profile", value_name = "FILE")]
     profiles: Vec<PathBuf>,
+    #[command(flatten)]
+    workloads: crate::workload::Args,
     /// What an access to protected memory from the wrong code does
     #[arg(long, value_enum, default_value_t)]
     on_violation: OnViolation,
@@ -91,6 +93,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let ingredients = Ingredients {
         loading: &args.loading,
         profiles: &args.profiles,
+ workloads: &args.workloads,
         logs_violations: log.is_some(),
     };
     let analysis = analyse(input, &ingredients, progress)?;

@@ -23,6 +23,8 @@ pub struct Args {
     /// For a stock file: a profile or a log of violations to plan with; repeatable
     #[arg(long = "profile", value_name = "FILE")]
     profiles: Vec<PathBuf>,
+    #[command(flatten)]
+    workloads: crate::workload::Args,
     /// Also write the result as JSON or HTML, by the file's extension
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -37,8 +39,8 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let recording = is_readable.then(|| Recording::open(&args.input));
     if let Some(recording) = recording.transpose()?.flatten() {
         ensure!(
-            args.profiles.is_empty() && args.report.is_none(),
-            "{at}: is not a program or a library; leave out --profile and --report"
+            args.profiles.is_empty() && args.workloads.is_empty() && args.report.is_none(),
+            "{at}: is not a program or a library; leave out --profile, --run and --report"
         );
         match recording {
             Recording::Profile(profile) => show_profile(&profile, format)?,
@@ -56,8 +58,8 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         .transpose()?;
     let report = if image.version_note(harden_runtime::NOTE_PREFIX).is_some() {
         ensure!(
-            args.profiles.is_empty(),
-            "{at}: is already hardened; give --profile with the original"
+            args.profiles.is_empty() && args.workloads.is_empty(),
+            "{at}: is already hardened; give --profile and --run with the original"
         );
         // Only the runtime itself names no folder, and it lies in that folder.
         let folder = libraries_folder(&image).unwrap_or_default();
@@ -66,6 +68,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         let ingredients = Ingredients {
             loading: &args.loading,
             profiles: &args.profiles,
+ workloads: &args.workloads,
             logs_violations: false,
         };
         Report::of_plan(&analyse(image, &ingredients, progress)?)

@@ -9,7 +9,7 @@ use harden_elf::Image;
 use super::code::{Code, OwnFile};
 use crate::profile::workload::{Held, Holder, Touch, TracedFile};
 use crate::profile::{Cost, Place, Workload};
-use crate::{Target, digest};
+use crate::Target;
 
 /// So many calls of a secret's chain are looked at, even if fewer set it apart.
 const SHORTEST_CHAIN: usize = 3;
@@ -88,8 +88,7 @@ fn involved(workload: &Workload, is_member: impl Fn(usize) -> bool) -> BTreeSet<
 }
 
 fn open(target: &Target, file: &TracedFile) -> Result<Image> {
-    let mut loaded = target.images();
-    match loaded.find(|image| digest(image.bytes()) == file.sha256) {
+    match file.find(target) {
         Some(image) => Ok(image.clone()),
         None => Ok(Image::open(&file.path)?),
     }
