@@ -105,7 +105,7 @@ pub fn own_files(
     let involved = involved(workload, |index| numbers[index].is_some());
     let mut images = Vec::new();
     for file in workload.files.iter().filter(|file| file.is_module) {
-        images.push(open(target, file)?);
+        images.extend(open(target, file).ok());
     }
     for index in involved
         .into_iter()
