@@ -20,6 +20,9 @@ const UNKNOWN_GAP: i64 = -(1 << 24);
 pub struct State {
     pub registers: [Value; 16],
     slots: BTreeMap<i64, Value>,
+    /// For the next call; see [`super::routine::Call`].
+    pub stacked: Option<Value>,
+    pub counts_vectors: bool,
 }
 
 /// What is known of an instruction that makes a [`Value`], other than a call.
@@ -60,7 +63,7 @@ impl State {
         registers[RSP] = Value::in_frame(Frame::Somewhere);
         Self {
             registers,
-            slots: BTreeMap::new(),
+            ..Self::default()
         }
     }
 
@@ -77,7 +80,16 @@ impl State {
         for (&offset, &theirs) in &other.slots {
             add(self.slots.entry(offset).or_default(), theirs);
         }
-        changed
+        let (was_stacked, counted) = (self.stacked.is_some(), self.counts_vectors);
+        if let Some(theirs) = other.stacked {
+            add(self.stacked.get_or_insert_default(), theirs);
+        }
+        self.counts_vectors |= other.counts_vectors;
+        changed || (was_stacked, counted) != (self.stacked.is_some(), self.counts_vectors)
+    }
+
+    fn stack(&mut self, value: Value) {
+        self.stacked = Some(self.stacked.unwrap_or_default().or(value));
     }
 
     fn get(&self, register: Register) -> Value {
@@ -95,9 +107,6 @@ pub struct Machine<'a> {
     is_recording: bool,
     /// Slots from here up may be written through a pointer that other code was given.
     lowest_escaped: i64,
-    /// Since the start of the block.
-    stacked: Option<Value>,
-    counts_vectors: bool,
 }
 
 impl<'a> Machine<'a> {
@@ -108,8 +117,6 @@ impl<'a> Machine<'a> {
             notes: Notes::default(),
             is_recording: false,
             lowest_escaped: 0,
-            stacked: None,
-            counts_vectors: false,
         }
     }
 
@@ -119,15 +126,6 @@ impl<'a> Machine<'a> {
 
     pub fn finish(self) -> Notes {
         self.notes
-    }
-
-    pub fn start_block(&mut self) {
-        (self.stacked, self.counts_vectors) = (None, false);
-    }
-
-    /// For the call that ends the block; see [`super::routine::Call`].
-    pub fn passed(&self) -> (Option<Value>, bool) {
-        (self.stacked, self.counts_vectors)
     }
 
     /// Other code may store pointers through this one.
@@ -244,7 +242,7 @@ impl<'a> Machine<'a> {
             let global = self.global(instruction);
             let to = self.address(instruction, state);
             if to == state.registers[RSP] {
-                self.stacked = Some(self.stacked.unwrap_or_default().or(value));
+                state.stack(value);
             }
             return self.store(to, global, value, state);
         }
@@ -311,7 +309,7 @@ impl<'a> Machine<'a> {
             self.note_accesses(instruction, state);
         }
         if instruction.op0_register().full_register() == Register::RAX {
-            self.counts_vectors = matches!(instruction.try_immediate(1), Ok(1..=8));
+            state.counts_vectors = matches!(instruction.try_immediate(1), Ok(1..=8));
         }
         let is_wide = match instruction.op0_kind() {
             OpKind::Memory => instruction.memory_size().size() == 8,
@@ -325,7 +323,7 @@ impl<'a> Machine<'a> {
                     && value.is_number()
                     && matches!(state.registers[RSP].frame, Frame::At(-40..));
                 if !is_saved {
-                    self.stacked = Some(self.stacked.unwrap_or_default().or(value));
+                    state.stack(value);
                 }
                 state.registers[RSP] = state.registers[RSP].moved(Some(-8));
                 return self.store(state.registers[RSP], None, value, state);

@@ -114,7 +114,6 @@ impl Walk<'_> {
     }
 
     fn run(&mut self, block: &Block, state: &mut State, is_final: bool) {
-        self.machine.start_block();
         for instruction in block.instructions(&self.file.image) {
             self.machine.step(&instruction, state);
         }
@@ -131,7 +130,7 @@ impl Walk<'_> {
         };
         let callee = self.file.callee(self.index, &branch);
         let arguments = ARGUMENTS.map(|register| state.registers[register]);
-        let (stacked, counts_vectors) = self.machine.passed();
+        let (stacked, counts_vectors) = (state.stacked, state.counts_vectors);
         let result = match &callee {
             Callee::Foreign(_, known, _) if known.yields == Yields::Number => Value::default(),
             Callee::Foreign(_, known, _) if known.yields == Yields::First => {
@@ -157,6 +156,7 @@ impl Walk<'_> {
                 state.registers[register] = Value::default();
             }
             state.registers[RAX] = result;
+            (state.stacked, state.counts_vectors) = (None, false);
         } else if is_final {
             self.routine.returned = self.routine.returned.or(result);
         }
