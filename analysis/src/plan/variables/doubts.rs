@@ -86,8 +86,8 @@ impl Candidate<'_> {
         let is_small = self.bytes.end - self.bytes.start <= SMALL;
         let is_sure = |claim: &Claim| {
             let target = claim.origin.target;
-            let is_plain =
-                !is_round(target) && (claim.origin.field.is_some() || claim.place % 8 == 0);
+            let is_plain = !is_round(target)
+                && (claim.origin.field.is_some() || claim.place.is_multiple_of(8));
             let is_named = |at| self.layout.symbol_at(at).map(|own| own.0.clone());
             claim.origin.proof != Proof::Likely
                 || target == self.bytes.start && (is_plain || claim.is_settled)

@@ -195,10 +195,11 @@ impl Follower<'_> {
             reach.stride = reach.stride.max(position.stride);
         }
         // What counts down from an end is read only once it has moved.
-        if position.falls && !position.rises && offset >= 0 {
+        let counts_down = position.falls && !position.rises;
+        if counts_down && offset >= 0 {
             bytes = bytes.start.min(offset - 1)..offset;
         }
-        if position.is_indexed && !(position.falls && !position.rises) {
+        if position.is_indexed && !counts_down {
             reach.indexed = Some(hull(reach.indexed.take(), bytes));
         } else {
             reach.starts |= bytes.start == 0;
