@@ -65,6 +65,10 @@ class Password:
         return hashlib.sha512(password * len(password)).digest()[: len(password)]
 
 
+# A workload runs twice, and the second run looks for the password that the first gave to `crypt`.
+TRACED = Password("a-throw-away-Passw0rd")
+
+
 class LoginServer:
     """A context manager that raises on leaving if the server crashed or reported a violation.
 

@@ -58,4 +58,5 @@ def ccrypt_key(password: bytes) -> bytes:
     for start in range(0, len(password), 32):
         key = _xor(key, password[start : start + 32].ljust(32, b"\0"))
         digest = encrypt(key, digest)
+        key = round_keys(key)[-32:]
     return digest

@@ -102,7 +102,7 @@ def workload(folder: Path) -> str:
 
 
 def exercise(launcher: Path, folder: Path) -> None:
-    with Smtpd(launcher, folder, Password.random(), Authority(folder / "keys")) as server:
+    with Smtpd(launcher, folder, accounts.TRACED, Authority(folder / "keys")) as server:
         for pam in [False, True]:
             for user, mechanism in zip(METHODS, ["PLAIN", "LOGIN"] * 2, strict=True):
                 content = os.urandom(5000)

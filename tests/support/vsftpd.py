@@ -96,7 +96,7 @@ def workload(folder: Path) -> str:
 
 
 def exercise(launcher: Path, folder: Path) -> None:
-    with Vsftpd(launcher, folder, Password.random(), Authority(folder / "keys")) as server:
+    with Vsftpd(launcher, folder, accounts.TRACED, Authority(folder / "keys")) as server:
         for index, user in enumerate(METHODS):
             content = os.urandom(50_000)
             if server.transfer(user, content, tls=index % 2 == 0) != content:
