@@ -280,6 +280,6 @@ void images_start(void) {
             stop_starting("%s is not loaded; run the hardened program, not one of its libraries",
                           sealed.images[image].soname);
     dl_iterate_phdr(take_shortcuts, NULL);
-    if (tables->pages_count)
+    if (tables->pages_count && tables->image_count > 1)
         map_lent_globals();
 }

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support import processes, product
+from tests.support import processes, product, smtpd, vsftpd
 from tests.support.accounts import METHODS, WITH_PAM, Password
 from tests.support.smtpd import SMTPD, Smtpd
 from tests.support.vsftpd import VSFTPD, Vsftpd
@@ -92,3 +92,28 @@ def test_vsftpd_keeps_its_private_key_protected(harden, serve, without_workload)
             scans = [product.scan(harden, pid, server.identity.key) for pid in server.processes]
         assert any(one.exposed for one in scans) == (binary == VSFTPD)
         assert any(one.protected for one in scans) == (binary != VSFTPD)
+
+
+@pytest.fixture(scope="module")
+def with_workload(hardened, protection_keys, tmp_path_factory):
+    """No --secret is needed: libxcrypt's model says that what `crypt` is given is one."""
+    lines = {
+        binary: module.workload(tmp_path_factory.mktemp("workload"))
+        for binary, module in [(VSFTPD, vsftpd), (SMTPD, smtpd)]
+    }
+    return lambda way: hardened(WAYS[way][1], *WITH_PAM, "--run", lines[WAYS[way][1]])
+
+
+@every_way
+def test_a_workload_protects_the_password_in_every_process(serve, with_workload, copies, way):
+    options, content = WAYS[way][2], os.urandom(100_000)
+    with serve(way, with_workload(way)) as server:
+        for user in METHODS:
+            assert server.transfer(user, content, **options) == content
+        with server.session("sha512", **options):
+            assert copies(server.processes, "password")[0] == 0
+        with server.slow_login(**options) as hashing:
+            for name, pids in [("password", server.processes), ("state", [hashing])]:
+                exposed, protected = copies(pids, name)
+                assert exposed == 0
+                assert protected > 0

@@ -118,12 +118,20 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<Recordings> {
             ),
         }
     }
-    Ok(Recordings { profiles: merged, workloads, log: logs })
+    Ok(Recordings {
+        profiles: merged,
+        workloads,
+        log: logs,
+    })
 }
 
 pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
     let mut target = ingredients.loading.load(input)?;
-    let Recordings { profiles, mut workloads, log } = read_recordings(&target, ingredients.profiles)?;
+    let Recordings {
+        profiles,
+        mut workloads,
+        log,
+    } = read_recordings(&target, ingredients.profiles)?;
     if !ingredients.workloads.is_empty() {
         workloads.push(ingredients.workloads.record(&target, progress)?);
     }
@@ -134,9 +142,16 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
     let profile = profile_of_models(&mut target, profiles, progress)?;
     let logs_violations = ingredients.logs_violations;
     let plan = Plan::make(&target, &profile, workload.as_ref(), &log, logs_violations)?;
-    let protects_own = plan.program.secrets.iter().any(|s| s.exposed_because.is_none());
+    let protects_own = plan
+        .program
+        .secrets
+        .iter()
+        .any(|s| s.exposed_because.is_none());
     if target.members.is_empty() && !protects_own {
-        bail!(workload.map_or_else(|| nothing_to_protect(&target), |_| nothing_held(&target, &plan)));
+        bail!(workload.map_or_else(
+            || nothing_to_protect(&target),
+            |_| nothing_held(&target, &plan)
+        ));
     }
     Ok(Analysis {
         target,
@@ -180,11 +195,19 @@ fn profile_of_models(
 }
 
 fn nothing_held(target: &Target, plan: &Plan) -> String {
-    let mut causes = plan.program.secrets.iter().filter_map(|s| s.exposed_because.as_deref());
+    let mut causes = plan
+        .program
+        .secrets
+        .iter()
+        .filter_map(|s| s.exposed_because.as_deref());
     let cause = causes.next().unwrap_or(
         "no secret stayed in its memory; check --secret and --public, and give a workload that uses one",
     );
-    format!("{}: nothing to protect: {}", shown(target.input.path()), printable(cause))
+    format!(
+        "{}: nothing to protect: {}",
+        shown(target.input.path()),
+        printable(cause)
+    )
 }
 
 fn nothing_to_protect(target: &Target) -> String {

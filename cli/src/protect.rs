@@ -93,7 +93,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let ingredients = Ingredients {
         loading: &args.loading,
         profiles: &args.profiles,
- workloads: &args.workloads,
+        workloads: &args.workloads,
         logs_violations: log.is_some(),
     };
     let analysis = analyse(input, &ingredients, progress)?;

@@ -68,7 +68,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         let ingredients = Ingredients {
             loading: &args.loading,
             profiles: &args.profiles,
- workloads: &args.workloads,
+            workloads: &args.workloads,
             logs_violations: false,
         };
         Report::of_plan(&analyse(image, &ingredients, progress)?)

@@ -6,6 +6,7 @@ import os
 import smtplib
 import ssl
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -97,11 +98,12 @@ class Smtpd(LoginServer):
 
 
 def workload(folder: Path) -> str:
-    """A `--run` line. The workload keeps its key in FOLDER/keys/localhost-ecdsa.key."""
+    """A `--run` line."""
     return accounts.run_line(__name__, folder)
 
 
-def exercise(launcher: Path, folder: Path) -> None:
+def exercise(launcher: Path, parent: Path) -> None:
+    folder = Path(tempfile.mkdtemp(dir=parent))
     with Smtpd(launcher, folder, accounts.TRACED, Authority(folder / "keys")) as server:
         for pam in [False, True]:
             for user, mechanism in zip(METHODS, ["PLAIN", "LOGIN"] * 2, strict=True):

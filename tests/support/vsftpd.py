@@ -6,6 +6,7 @@ import io
 import os
 import ssl
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -91,11 +92,12 @@ class Vsftpd(LoginServer):
 
 
 def workload(folder: Path) -> str:
-    """A `--run` line. The workload keeps its key in FOLDER/keys/localhost-rsa.key."""
+    """A `--run` line."""
     return accounts.run_line(__name__, folder)
 
 
-def exercise(launcher: Path, folder: Path) -> None:
+def exercise(launcher: Path, parent: Path) -> None:
+    folder = Path(tempfile.mkdtemp(dir=parent))
     with Vsftpd(launcher, folder, accounts.TRACED, Authority(folder / "keys")) as server:
         for index, user in enumerate(METHODS):
             content = os.urandom(50_000)

@@ -72,7 +72,10 @@ void pools_watch_result(struct task *task, uintptr_t result) {
     struct candidate **candidate = &notes[call->entry->id].candidate;
     if (!*candidate)
         *candidate = store_take(sizeof **candidate);
-    if (is_made_of_arguments(call->arguments, result))
+    bool has_votes = false;
+    for (int i = 0; i < WATCHED_ARGUMENTS; i++)
+        has_votes |= (*candidate)->votes[i];
+    if (!has_votes && is_made_of_arguments(call->arguments, result))
         return;
     judge(task, *candidate, result);
     (*candidate)->result = result;

@@ -97,6 +97,10 @@ void values_line_stored(struct task *task, const struct access *access, uint64_t
 static void found(struct task *task, const struct known *value, uintptr_t address) {
     struct spot spot;
     layout_find(task, address, &spot);
+    // An earlier frame left it there.
+    static struct map on_stacks;
+    if (spot.frame && (*map_at(&on_stacks, address))++ && !tags_union(address, address + 1))
+        return;
     // What lies below the stack pointer, or in freed memory, is nobody's any more.
     enum { RED_ZONE = 128 };
     if (spot.frame ? spot.task == task && address < task->stack_pointer - RED_ZONE : !spot.object)

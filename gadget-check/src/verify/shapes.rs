@@ -17,13 +17,14 @@ pub const NO_KEYS: &[&str] = &["mov rax, 0xffffffffffffffe4"];
 pub const SHARED_JUMP: &[&str] = &["jmp qword ptr [{gate}]"];
 
 /// Leads to the runtime with a word, or past it by `skip`, and changes no register.
-const fn own_gate(skip: &'static str) -> [&'static str; 7] {
+const fn own_gate(skip: &'static str) -> [&'static str; 8] {
     [
         "mov qword ptr [rsp-0x8], r11",
         "mov r11, qword ptr [{level_offset}]",
         "cmp byte ptr fs:[r11], {own_level}",
         "mov r11, qword ptr [rsp-0x8]",
         skip,
+        "?lea rsp, ptr [rsp+{dropped}]",
         "mov dword ptr [rsp-0x10], {word}",
         "jmp qword ptr [{own_gate}]",
     ]
@@ -37,6 +38,7 @@ const fn own_gate(skip: &'static str) -> [&'static str; 7] {
 /// | `shared` | The address of a [`SHARED_JUMP`] |
 /// | `number` | A gate in the runtime's table; the stub stands for its function |
 /// | `word` | What `own_gate` does, with the number of a gate to `function` |
+/// | `dropped` | 16, for the first call of the function that the gate then starts again |
 /// | `own_level` | The level at which that has something to do |
 /// | `level` | The level that the table asks for, which is 0 if the stub has none |
 /// | `import` | A slot, which the stub stands for |

@@ -139,7 +139,11 @@ fn destination(
     }
     if let Some((number, level)) = stub.get("word").map(own_word) {
         let gate = gates.get(number).filter(|g| g.is_own && g.image == image);
-        if gate.map(|gate| gate.function) != stub.get("function") {
+        let is_right = match stub.get("dropped") {
+            Some(bytes) => bytes == 16 && gate.is_some(),
+            None => gate.map(|gate| gate.function) == stub.get("function"),
+        };
+        if !is_right {
             return Err("the stub's two paths lead to different functions");
         }
         if stub.get("own_level") != Some(level) {

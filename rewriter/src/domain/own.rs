@@ -12,13 +12,16 @@
 //! ```
 //!
 //! Both are places where nothing lies below rsp and the flags are dead. No register changes.
+//!
+//! A function that starts with a push and a call has no room for a jump, since a call cannot move.
+//! That call is sent through the stub instead, which drops the two words before it stores its own.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow};
 use harden_analysis::plan::program::OwnGate;
 use harden_analysis::shown;
-use harden_cfg::{Cfg, Target};
+use harden_cfg::{Branch, BranchKind, Cfg, Target};
 use harden_elf::{Access, Editor, Image, Vaddr};
 use harden_runtime::tables::{FIRST_GATE, Gate, OwnCall, OwnKind};
 use harden_runtime::{
@@ -35,6 +38,8 @@ const STUB_SIZE: u64 = 64;
 /// Where a stub for a call through a slot has its thunk.
 const THUNK_OFFSET: u64 = 48;
 const LISTING_SIZE: u64 = 42;
+/// `lea rsp, [rsp + 16]`.
+const RESTART: [u8; 5] = [0x48, 0x8d, 0x64, 0x24, 0x10];
 const JNE: u8 = 0x85;
 const JA: u8 = 0x87;
 
@@ -43,8 +48,8 @@ fn listing(
     start: Vaddr,
     links: Vaddr,
     function: Option<Vaddr>,
-    kind: OwnKind,
-    word: u32,
+    (kind, word): (OwnKind, u32),
+    restarts: bool,
 ) -> Result<Vec<Vec<u8>>> {
     let (level, condition) = match kind {
         OwnKind::Opens | OwnKind::Checks => (LEVEL_OUTSIDE, JNE),
@@ -52,14 +57,17 @@ fn listing(
         OwnKind::Pool => (LEVEL_LONG_TERM, JA),
     };
     let function = function.unwrap_or(start + LISTING_SIZE);
+    let restart = if restarts { &RESTART[..] } else { &[] };
+    let last = start + 36 + restart.len() as u64;
     Ok(vec![
         vec![0x4c, 0x89, 0x5c, 0x24, 0xf8],
         relative(start + 5, &[0x4c, 0x8b, 0x1d], links + LINK_LEVEL_OFFSET)?,
         vec![0x64, 0x41, 0x80, 0x3b, level],
         vec![0x4c, 0x8b, 0x5c, 0x24, 0xf8],
         relative(start + 22, &[0x0f, condition], function)?,
+        restart.to_vec(),
         [[0xc7, 0x44, 0x24, 0xf0], word.to_le_bytes()].concat(),
-        relative(start + 36, &[0xff, 0x25], links + LINK_OWN_GATE)?,
+        relative(last, &[0xff, 0x25], links + LINK_OWN_GATE)?,
     ])
 }
 
@@ -82,6 +90,23 @@ fn add_to_table(
     word.context("it needs more gates than the runtime has numbers for; --exclude some files")
 }
 
+fn past_landing_pad(image: &Image, entry: Vaddr) -> Vaddr {
+    match image.read(entry, ENDBR64.len()) {
+        Some(bytes) if bytes == ENDBR64 => entry + ENDBR64.len() as u64,
+        _ => entry,
+    }
+}
+
+/// The call that follows a one-byte push at the start of a function.
+fn first_call(image: &Image, cfg: &Cfg, entry: Vaddr) -> Option<Branch> {
+    let push = past_landing_pad(image, entry);
+    let call = cfg
+        .branch_at(push + 1)
+        .filter(|call| call.kind == BranchKind::Call)?;
+    let is_push = matches!(image.read(push, 1)?, [0x50..=0x57]);
+    (is_push && call.target != Target::Unknown).then_some(*call)
+}
+
 /// Makes the stubs of the `gates` on calls, and returns the word of each one on an entry.
 pub fn add_to_calls(
     editor: &mut Editor,
@@ -95,22 +120,31 @@ pub fn add_to_calls(
         &UNLINKED_LEVEL_OFFSET.to_le_bytes(),
     )?;
     let mut entries = BTreeMap::new();
-    let mut shared = BTreeMap::<_, Vec<_>>::new();
+    let mut branches = BTreeMap::new();
     for gate in gates {
-        let (number, at) = (gate.at.member() + 1, gate.at.address());
-        let Some(branch) = gate.branch else {
-            entries.insert(at, add_to_table(table, number, at, gate.call)?);
-            continue;
-        };
+        let at = gate.at.address();
+        match (gate.branch, first_call(image, cfg, at)) {
+            (Some(branch), _) => {
+                branches.entry(at).or_insert((branch, gate, None));
+            }
+            (None, Some(call)) => {
+                branches.insert(call.at, (call, gate, Some(at)));
+            }
+            (None, None) => {
+                let word = add_to_table(table, gate.at.member() + 1, at, gate.call)?;
+                entries.insert(at, word);
+            }
+        }
+    }
+    let mut shared = BTreeMap::<_, Vec<_>>::new();
+    for (branch, gate, entry) in branches.into_values() {
         let callee = match (cfg.slot_of(branch.target), branch.target) {
             (Some(slot), _) => (slot, true),
             (None, Target::Direct(function)) => (function, false),
             _ => continue,
         };
-        shared
-            .entry((number, callee, gate.call))
-            .or_default()
-            .push(branch);
+        let key = (gate.at.member() + 1, callee, gate.call, entry);
+        shared.entry(key).or_default().push(branch);
     }
     if shared.is_empty() {
         return Ok(entries);
@@ -118,16 +152,23 @@ pub fn add_to_calls(
     let size = shared.len() as u64 * STUB_SIZE;
     let mut stub = editor.add_section(".harden.own", Access::Execute, size, STUB_SIZE)?;
     editor.add_leaf_unwind(stub..stub + size)?;
-    for ((number, (mut function, is_slot), call), branches) in shared {
+    for ((number, (mut function, is_slot), call, entry), branches) in shared {
         if is_slot {
             let thunk = stub + THUNK_OFFSET;
             editor.patch(thunk, &relative(thunk, &THUNK, function)?)?;
             function = thunk;
         }
-        let word = add_to_table(table, number, function, call)?;
+        let word = add_to_table(table, number, entry.unwrap_or(function), call)?;
         editor.patch(
             stub,
-            &listing(stub, links, Some(function), call.kind, word)?.concat(),
+            &listing(
+                stub,
+                links,
+                Some(function),
+                (call.kind, word),
+                entry.is_some(),
+            )?
+            .concat(),
         )?;
         for branch in &branches {
             redirect(editor, image, branch, stub)?;
@@ -143,19 +184,17 @@ pub fn add_to_entries(
     words: &BTreeMap<Vaddr, u32>,
     links: Vaddr,
 ) -> Result<Vec<u8>> {
-    let past_landing_pad = |&entry: &Vaddr| match image.read(entry, ENDBR64.len()) {
-        Some(bytes) if bytes == ENDBR64 => entry + ENDBR64.len() as u64,
-        _ => entry,
-    };
     let words: BTreeMap<Vaddr, u32> = words
         .iter()
-        .map(|(at, &word)| (past_landing_pad(at), word))
+        .map(|(at, &word)| (past_landing_pad(image, *at), word))
         .collect();
     let cfg = Cfg::recover(image)?;
     let base = Changes::next_stub_base(image)?;
     let before = |stub: &mut Stub, at| {
         if let Some(&word) = words.get(&at) {
-            for instruction in listing(stub.end(), links, None, OwnKind::Opens, word).ok()? {
+            for instruction in
+                listing(stub.end(), links, None, (OwnKind::Opens, word), false).ok()?
+            {
                 stub.emit_unchecked(&instruction);
             }
         }

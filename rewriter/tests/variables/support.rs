@@ -96,7 +96,6 @@ impl Program<'_> {
         let evidence = Evidence {
             secret: secret.to_vec(),
             touches: touches.to_vec(),
-            ran: &|_| false,
         };
         plan(&self.image, &Cfg::recover(&self.image).unwrap(), &evidence)
     }

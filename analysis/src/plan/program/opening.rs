@@ -27,6 +27,7 @@ const SHORT_CALL: u64 = 300;
 const OFTEN: u64 = 2000;
 /// A function that only works on memory, and would cross this many gates, gets one instead.
 const MANY_GATES: usize = 4;
+const MOST_TAIL_CALLS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -223,7 +224,24 @@ impl<'a> Opening<'a> {
             if callee != Some(function) && code.address_taken.contains(&function) {
                 self.add_entry(function, Why::Traced, site.map(|site| site.0));
             }
-            // Otherwise it came by tail calls, which all have gates.
+            let targets = site.and_then(|(at, _)| self.trace.targets.get(&at));
+            match (callee, targets) {
+                (Some(first), _) => self.follow_tail_calls(first, function, 0),
+                (None, Some(all)) => all
+                    .iter()
+                    .any(|&first| self.follow_tail_calls(first, function, 0)),
+                (None, None) => {
+                    let jumpers = code
+                        .callers(function)
+                        .iter()
+                        .filter_map(|&at| code.owner(at));
+                    let unknown = jumpers.filter(|first| code.address_taken.contains(first));
+                    unknown
+                        .filter(|&first| self.follow_tail_calls(first, function, 0))
+                        .count()
+                        > 0
+                }
+            };
             let leads_to_open = callee.is_some_and(|callee| self.open.contains_key(&callee));
             let Some((at, owner)) = site.and_then(|(at, _)| Some((at, code.owner(at)?))) else {
                 return;
@@ -238,6 +256,29 @@ impl<'a> Opening<'a> {
             self.make_needy(at, Why::Traced);
             function = owner;
         }
+    }
+
+    /// A touch lists only calls. Marks the jumps from a callee to the function that ran, if any do.
+    fn follow_tail_calls(&mut self, from: Place, to: Place, depth: usize) -> bool {
+        let (code, trace) = (self.code, self.trace);
+        let mut found = from == to;
+        for (at, call) in code
+            .sites(from)
+            .filter(|_| from != to && depth < MOST_TAIL_CALLS)
+        {
+            let next = match call.callee {
+                Callee::Own(next) if call.branch.kind != BranchKind::Call && trace.ran(at) => next,
+                _ => continue,
+            };
+            if self.follow_tail_calls(next, to, depth + 1) {
+                found = true;
+                if self.open.contains_key(&next) {
+                    self.traced.insert(next);
+                    self.make_needy(at, Why::Traced);
+                }
+            }
+        }
+        found
     }
 
     fn add_entry(&mut self, function: Place, why: Why, called_from: Option<Place>) {
@@ -257,12 +298,7 @@ impl<'a> Opening<'a> {
     fn add_ways_in(&mut self, function: Place, need: Need) {
         let (code, trace) = (self.code, self.trace);
         let callers = code.callers(function);
-        let is_call = |at: &Place| {
-            code.call_at(*at)
-                .is_some_and(|c| c.branch.kind == BranchKind::Call)
-        };
-        let is_idle =
-            |at: &Place| is_call(at) && trace.ran(*at) && self.needy.get(at) != Some(&Why::Traced);
+        let is_idle = |at: &Place| trace.ran(*at) && self.needy.get(at) != Some(&Why::Traced);
         let is_dedicated = self.traced.contains(&function) && !callers.iter().any(is_idle);
         let is_given = need.arguments != 0 && callers.is_empty();
         if code.address_taken.contains(&function) && (need.always || is_dedicated || is_given) {
@@ -272,9 +308,7 @@ impl<'a> Opening<'a> {
             let Some((owner, call)) = code.owner(at).zip(code.call_at(at)) else {
                 continue;
             };
-            if !is_call(&at) && trace.ran(at) && self.traced.contains(&function) {
-                self.make_needy(at, Why::Traced);
-            } else if need.always
+            if need.always
                 || (is_dedicated && !trace.ran(at))
                 || self.passed(owner, call, need.arguments).is_some()
             {

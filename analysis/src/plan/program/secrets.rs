@@ -50,6 +50,8 @@ pub struct Secrets {
     pub listed: BTreeSet<Secret>,
     /// Return addresses, innermost first.
     pub rules: BTreeSet<Vec<Place>>,
+    /// Those of them that open a stream.
+    streams: BTreeSet<Vec<Place>>,
     /// The calls to a pool's allocator, with the argument that is the size.
     pub pools: BTreeMap<Place, u8>,
     pub frames: BTreeSet<Place>,
@@ -166,6 +168,10 @@ impl Secrets {
             return;
         }
         self.rules.insert(rule.clone());
+        if secret.memory == Memory::Stream {
+            self.streams.insert(rule.clone());
+            return self.listed.extend([secret]);
+        }
         // The outermost call may only be what sets the chain apart, and return something else.
         let mut calls = rule
             .iter()
@@ -178,8 +184,7 @@ impl Secrets {
                 .filter(|(at, value)| value.sources().any(|source| source == at.address().0))
                 .and(outer);
         }
-        self.makers
-            .extend(maker.filter(|_| secret.memory != Memory::Stream));
+        self.makers.extend(maker);
         self.listed.insert(secret);
     }
 
@@ -291,7 +296,6 @@ impl Secrets {
             let evidence = Evidence {
                 secret: self.secret_bytes.get(&number).cloned().unwrap_or_default(),
                 touches,
-                ran: &|at| trace.ran(Place::new(number, at)),
             };
             let found = match evidence.secret.is_empty() {
                 true => Variables::default(),
@@ -352,7 +356,10 @@ impl Secrets {
                 None => {
                     let traced = chain_of(holder).unwrap_or_default().iter();
                     let calls: Vec<Place> = traced.map_while(|&at| trace.place(at)).collect();
-                    (1..=calls.len()).any(|length| self.rules.contains(&calls[..length]))
+                    // A stream's rule also matches the `FILE` that its call allocates.
+                    let matches =
+                        |rule: &[Place]| self.rules.contains(rule) && !self.streams.contains(rule);
+                    (1..=calls.len()).any(|length| matches(&calls[..length]))
                         || is_in_library_heap(code, tree, &calls)
                 }
             },

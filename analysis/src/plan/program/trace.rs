@@ -7,9 +7,9 @@ use anyhow::Result;
 use harden_elf::Image;
 
 use super::code::{Code, OwnFile};
+use crate::Target;
 use crate::profile::workload::{Held, Holder, Touch, TracedFile};
 use crate::profile::{Cost, Place, Workload};
-use crate::Target;
 
 /// So many calls of a secret's chain are looked at, even if fewer set it apart.
 const SHORTEST_CHAIN: usize = 3;

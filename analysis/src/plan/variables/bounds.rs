@@ -33,6 +33,8 @@ pub struct Bounds<'a> {
     starts: BTreeSet<i64>,
     /// What some code accesses from its first byte, aligned or not.
     used: BTreeSet<i64>,
+    /// Where a traced access began that only one constant can have led to.
+    traced: BTreeSet<i64>,
 }
 
 /// The union of spans, sorted. Those that only abut stay apart.
@@ -69,6 +71,7 @@ impl<'a> Bounds<'a> {
             claims: claims.collect(),
             starts: BTreeSet::new(),
             used: BTreeSet::new(),
+            traced: BTreeSet::new(),
         };
         pair_ends(layout, &mut bounds.claims);
         bounds.find_starts();
@@ -175,7 +178,9 @@ impl<'a> Bounds<'a> {
             || claim.reach.is_in_difference
             || symbols.symbol_at(target).is_none() && symbols.symbol_at(target - 1).is_some()
             || symbols.room(target).is_none()
-            || claim.reach.is_stored && self.claims.iter().filter(is_begin).any(is_beside)
+            || claim.reach.is_stored
+                && !self.traced.contains(&target)
+                && self.claims.iter().filter(is_begin).any(is_beside)
     }
 
     fn settle(&self, claim: &Claim, touches: &BTreeMap<Vaddr, Vec<Span>>) -> Span {
@@ -251,6 +256,13 @@ impl<'a> Bounds<'a> {
         touches: &BTreeMap<Vaddr, Vec<Span>>,
         seen: Vec<Span>,
     ) -> Vec<Span> {
+        let is_sole = |&at: &i64| {
+            let claims = self.claims.iter().filter(|claim| claim.origin.target == at);
+            at % ARRAY_ALIGNMENT == 0 && claims.count() == 1
+        };
+        let firsts: BTreeSet<i64> = touches.values().flatten().map(|span| span.start).collect();
+        self.traced = firsts.into_iter().filter(is_sole).collect();
+        self.starts.extend(&self.traced);
         let settled: Vec<_> = self
             .claims
             .iter()

@@ -30,11 +30,10 @@ use graph::Graph;
 use layout::{Layout, Span, THREAD, overlap};
 
 /// What a trace saw of one file. The flag says that bytes count from the start of `PT_TLS`.
-pub struct Evidence<'a> {
+pub struct Evidence {
     pub secret: Vec<(bool, Range<u64>)>,
     /// The instruction, or the call into the C library, and the bytes that it touched, secret or not.
     pub touches: Vec<(Vaddr, bool, Range<u64>)>,
-    pub ran: &'a dyn Fn(Vaddr) -> bool,
 }
 
 /// A displacement or an immediate.

@@ -190,18 +190,22 @@ impl<'a> Machine<'a> {
             return Value::loaded();
         };
         self.notes.reads_return_address |= offset == 0;
-        let known = state.slots.get(&offset).copied().unwrap_or_default();
-        let is_shared = offset >= self.lowest_escaped || from != Value::in_frame(from.frame);
-        known.or(if is_shared {
-            Value::loaded()
-        } else {
-            Value::default()
-        })
+        match state.slots.get(&offset) {
+            _ if from != Value::in_frame(from.frame) => Value::loaded(),
+            Some(&known) => known,
+            None if offset >= self.lowest_escaped => Value::loaded(),
+            None => Value::default(),
+        }
+    }
+
+    /// Other code has run, and may have stored pointers in the slots that it can reach.
+    pub fn share_slots(&self, state: &mut State) {
+        let shared = state.slots.range_mut(self.lowest_escaped..);
+        shared.for_each(|(_, value)| value.loaded = true);
     }
 
     fn store(&mut self, to: Value, global: Option<u64>, value: Value, state: &mut State) {
         match to.frame {
-            Frame::At(offset) if value.is_number() => drop(state.slots.remove(&offset)),
             Frame::At(offset) => drop(state.slots.insert(offset, value)),
             _ if value.is_number() => {}
             _ => {

@@ -149,6 +149,9 @@ impl Walk<'_> {
         for index in (0..6).filter(|index| stores_pointers && lent >> index & 1 != 0) {
             self.machine.escape(arguments[index]);
         }
+        if stores_pointers {
+            self.machine.share_slots(state);
+        }
         if branch.kind == BranchKind::Call {
             let keeps_registers = matches!((&callee, branch.target),
                 (Callee::Own(_), Aim::Direct(to)) if !self.file.follows_the_abi.contains(&to));
