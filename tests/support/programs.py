@@ -27,6 +27,7 @@ def bundled(output: Path) -> list[Path]:
 
 
 def loaded_copies(maps: str) -> list[Path]:
-    """Each loaded copy of libssl, libcrypto, libcrypt and the runtime, from /proc/PID/maps."""
-    first_pages = r"^\S+ \S+ 0+ \S+ \d+ +(.*/lib(?:ssl|crypto?|harden-rt)\.so[.\d]*)$"
+    """Each loaded copy of the runtime and of the libraries it protects, from /proc/PID/maps."""
+    names = "harden-rt|ssl|crypto?|gnutls|nettle|hogweed|gmp|tasn1"
+    first_pages = rf"^\S+ \S+ 0+ \S+ \d+ +(.*/lib(?:{names})\.so[.\d]*)$"
     return sorted(map(Path, re.findall(first_pages, maps, re.MULTILINE)))
