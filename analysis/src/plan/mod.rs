@@ -138,6 +138,11 @@ impl Plan {
         for (index, member) in members.iter_mut().enumerate() {
             member.verdicts =
                 verdicts::plan(target, &heap.edges, &protected, index, &member.bindings);
+            // The program's tree is asked only about what a call has not named a heap for.
+            member.verdicts.retain(|verdict| {
+                let site = Some(Place::new(index, verdict.call + 5));
+                program.edges.iter().all(|edge| edge.place != site)
+            });
             for gate in &mut member.gates.gates {
                 if long_term
                     .gates

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use anyhow::Result;
 use harden_elf::Image;
 
-use super::code::{Code, OwnFile};
+use super::code::{Callee, Code, OwnFile};
 use crate::Target;
 use crate::profile::workload::{Held, Holder, Touch, TracedFile};
 use crate::profile::{Cost, Place, Workload};
@@ -195,6 +195,12 @@ impl<'a> Trace<'a> {
             .skip_while(Option::is_none)
             .map_while(|at| at)
             .collect()
+    }
+
+    pub fn is_touched_by_own_code(&self, code: &Code, holder: &Holder) -> bool {
+        let touches = self.workload.touches.get(holder).into_iter().flatten();
+        let mut firsts = touches.filter_map(|touch| self.place(*touch.first()?));
+        firsts.any(|at| !code.call_at(at).is_some_and(|call| matches!(call.callee, Callee::Library(_))))
     }
 
     pub fn ran(&self, at: Place) -> bool {
