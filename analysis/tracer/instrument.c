@@ -206,8 +206,10 @@ void instrument_block(void *context, instrlist_t *code) {
     block->is_thunk = count <= 2 && jumps_through_slot(instrlist_last(code));
 
     struct cursor at = {context, code, instrlist_first(code)};
+    // The observer must see only the program's instructions.
+    uintptr_t observed = (uintptr_t)observer_block(block, code);
     call_before_block(at, block->instructions[0]);
-    open_record(at, block, (uintptr_t)observer_block(block, code));
+    open_record(at, block, observed);
     int words_left = (int)block->record_size - RECORD_HEADER;
     for (unsigned i = 0; i < block->flow_count; i++) {
         at.before = flow_sources[i];

@@ -222,13 +222,22 @@ impl Secrets {
             return self.listed.extend([secret.exposed(cause)]);
         };
         // The libraries buffer their own streams in the protected heap.
-        if !code.is_own(site) && (memory == Memory::Stream || is_in_library_heap(code, tree, &calls)) {
+        if !code.is_own(site)
+            && (memory == Memory::Stream || is_in_library_heap(code, tree, &calls))
+        {
             return;
         }
         let wrappers = match code.is_own(site) || trace.is_touched_by_own_code(code, holder) {
-            true => calls.iter().take_while(|&&at| is_wrapper(code, trace, at)).count(),
+            true => calls
+                .iter()
+                .take_while(|&&at| is_wrapper(code, trace, at))
+                .count(),
             false => {
-                let is_inside = |at| target.wrappers().any(|one| Some(one) == target.function_of(at));
+                let is_inside = |at| {
+                    target
+                        .wrappers()
+                        .any(|one| Some(one) == target.function_of(at))
+                };
                 calls.iter().take_while(|at| is_inside(at.call())).count()
             }
         };
@@ -333,15 +342,22 @@ impl Secrets {
 
     /// A pool's own memory may move with a neighbour, or share a rule with secrets.
     fn protects_arena(&self, code: &Code, allocator: Place) -> bool {
-        let callees = code.calls(allocator).iter().filter_map(|call| match call.callee {
-            Callee::Own(callee) => Some(callee),
-            _ => None,
-        });
+        let callees = code
+            .calls(allocator)
+            .iter()
+            .filter_map(|call| match call.callee {
+                Callee::Own(callee) => Some(callee),
+                _ => None,
+            });
         let family: Vec<Place> = callees.chain([allocator]).collect();
-        let references = self.variables.iter().zip(code.first..).flat_map(|(all, file)| {
-            let references = all.moved.iter().flat_map(|moved| &moved.references);
-            references.map(move |&at| Place::new(file, at))
-        });
+        let references = self
+            .variables
+            .iter()
+            .zip(code.first..)
+            .flat_map(|(all, file)| {
+                let references = all.moved.iter().flat_map(|moved| &moved.references);
+                references.map(move |&at| Place::new(file, at))
+            });
         let mut places = references.chain(self.rules.iter().flatten().map(|at| at.call()));
         places.any(|at| code.owner(at).is_some_and(|owner| family.contains(&owner)))
     }
@@ -356,7 +372,12 @@ impl Secrets {
                 .is_some_and(|h| h.is_secret()),
             Holder::Environment(name) => self.environment.contains(name),
             Holder::Pool { allocator, .. }
-                if trace.place(*allocator).is_some_and(|at| self.protects_arena(code, at)) => true,
+                if trace
+                    .place(*allocator)
+                    .is_some_and(|at| self.protects_arena(code, at)) =>
+            {
+                true
+            }
             Holder::Frame(at) => {
                 let entry = trace.place(*at).and_then(|at| code.owner(at));
                 entry.is_some_and(|entry| self.frames.contains(&entry))

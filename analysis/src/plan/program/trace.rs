@@ -200,7 +200,11 @@ impl<'a> Trace<'a> {
     pub fn is_touched_by_own_code(&self, code: &Code, holder: &Holder) -> bool {
         let touches = self.workload.touches.get(holder).into_iter().flatten();
         let mut firsts = touches.filter_map(|touch| self.place(*touch.first()?));
-        firsts.any(|at| !code.call_at(at).is_some_and(|call| matches!(call.callee, Callee::Library(_))))
+        firsts.any(|at| {
+            !code
+                .call_at(at)
+                .is_some_and(|call| matches!(call.callee, Callee::Library(_)))
+        })
     }
 
     pub fn ran(&self, at: Place) -> bool {
