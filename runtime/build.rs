@@ -12,11 +12,12 @@ fn main() {
         ]),
         "a C compiler and the C library's headers",
     );
-    // The `system` files are about a C library in a file of its own.
+    // All but one of the `system` files need ld.so, or a C library in a file of its own.
     let shared = sources(".").into_iter();
     run(
         compile("static", "embedded.so")
             .args(shared.filter(|path| !path.to_string_lossy().starts_with("./system")))
+            .arg("system_filters.c")
             .args(["-shared", "-nostdlib", "-lgcc_eh", "-lgcc"])
             .arg("-Wl,--version-script=static/exports.map,--gc-sections,-Bsymbolic")
             .arg("-Wl,-z,now,-z,relro,-z,separate-code,-z,defs"),

@@ -17,6 +17,8 @@ pub const HOOKS: &[(&str, &str)] = &[
     ("mmap", "harden_mmap"),
     ("sigaction", "harden_sigaction"),
     ("pthread_sigmask", "pthread_sigmask"),
+    ("prctl", "prctl"),
+    ("syscall", "syscall"),
     ("longjmp", "longjmp"),
     ("__longjmp_chk", "__longjmp_chk"),
     ("_Fork", "harden_fork"),
@@ -31,7 +33,7 @@ pub const START: &str = "harden_start";
 /// The export that is a `struct program`. Its first byte says whether the runtime has started.
 pub const PROGRAM: &str = "harden_program";
 
-const MOST_FUNCTIONS: usize = 32;
+const MOST_FUNCTIONS: usize = 48;
 const FUNCTION_NAME_SIZE: usize = 28;
 
 /// Writes a `struct program`, or gives `None` if the functions do not fit.

@@ -136,8 +136,8 @@ int sscanf(const char *text, const char *format, ...) {
 // Those that taking a key or opening the log is likely to end in.
 char *strerror(int error) {
     static char *const texts[] = {
-        [EPERM] = "Operation not permitted", [ENOENT] = "No such file or directory",
-        [EACCES] = "Permission denied",      [EINVAL] = "Invalid argument",
+        [EPERM] = "Operation not permitted",  [ENOENT] = "No such file or directory",
+        [EACCES] = "Permission denied",       [EINVAL] = "Invalid argument",
         [ENOSPC] = "No space left on device", [EROFS] = "Read-only file system",
         [ENOSYS] = "Function not implemented"};
     static char other[sizeof "error -2147483648"];

@@ -38,9 +38,7 @@ EXPORT int harden_sigaction(int number, const struct sigaction *action, struct s
 }
 
 // Both lists grow only during start-up.
-static struct {
-    void (*before)(void), (*in_parent)(void), (*in_child)(void);
-} forks[MOST_HANDLERS];
+static struct { void (*before)(void), (*in_parent)(void), (*in_child)(void); } forks[MOST_HANDLERS];
 static unsigned fork_count;
 
 static void (*destructors[MOST_HANDLERS])(void *);

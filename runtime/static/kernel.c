@@ -14,60 +14,37 @@
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-enum { MOST_ARGUMENTS = 6, LARGEST_ERROR = 4095, SIGSET_SIZE = 8 };
+enum { SIGSET_SIZE = 8 };
 
 // The two signals that glibc keeps for itself.
 #define INTERNAL_SIGNALS (3UL << 31)
 
-long syscall(long number, ...) {
-    long words[MOST_ARGUMENTS];
-    va_list arguments;
-    va_start(arguments, number);
-    for (int i = 0; i < MOST_ARGUMENTS; i++)
-        words[i] = va_arg(arguments, long);
-    va_end(arguments);
-    register long fourth __asm__("r10") = words[3];
-    register long fifth __asm__("r8") = words[4];
-    register long sixth __asm__("r9") = words[5];
-    __asm__ volatile("syscall"
-                     : "+a"(number)
-                     : "D"(words[0]), "S"(words[1]), "d"(words[2]), "r"(fourth), "r"(fifth),
-                       "r"(sixth)
-                     : "rcx", "r11", "memory");
-    if (number >= 0 || number < -LARGEST_ERROR)
-        return number;
-    errno = (int)-number;
-    return -1;
-}
-
 #define WRAPPER(type, name, parameters, ...)                                                       \
     type name parameters {                                                                         \
-        return (type)syscall(SYS_##name, __VA_ARGS__);                                             \
+        return (type)KERNEL(name, __VA_ARGS__);                                                    \
     }
 
 WRAPPER(void *, mmap, (void *at, size_t size, int access, int flags, int file, off_t offset), at,
-        size, (long)access, (long)flags, (long)file, offset)
+        size, access, flags, file, offset)
 WRAPPER(int, munmap, (void *at, size_t size), at, size)
-WRAPPER(int, mprotect, (void *at, size_t size, int access), at, size, (long)access)
-WRAPPER(int, pkey_mprotect, (void *at, size_t size, int access, int key), at, size, (long)access,
-        (long)key)
-WRAPPER(int, madvise, (void *at, size_t size, int advice), at, size, (long)advice)
-WRAPPER(int, mlock2, (const void *at, size_t size, unsigned flags), at, size, (long)flags)
-WRAPPER(int, getrlimit, (__rlimit_resource_t kind, struct rlimit *limit), (long)kind, limit)
-WRAPPER(ssize_t, getrandom, (void *bytes, size_t size, unsigned flags), bytes, size, (long)flags)
-WRAPPER(ssize_t, write, (int file, const void *bytes, size_t size), (long)file, bytes, size)
-WRAPPER(int, fstat, (int file, struct stat *status), (long)file, status)
-WRAPPER(int, close, (int file), (long)file)
+WRAPPER(int, mprotect, (void *at, size_t size, int access), at, size, access)
+WRAPPER(int, pkey_mprotect, (void *at, size_t size, int access, int key), at, size, access, key)
+WRAPPER(int, madvise, (void *at, size_t size, int advice), at, size, advice)
+WRAPPER(int, mlock2, (const void *at, size_t size, unsigned flags), at, size, flags)
+WRAPPER(int, getrlimit, (__rlimit_resource_t kind, struct rlimit *limit), kind, limit)
+WRAPPER(ssize_t, getrandom, (void *bytes, size_t size, unsigned flags), bytes, size, flags)
+WRAPPER(ssize_t, write, (int file, const void *bytes, size_t size), file, bytes, size)
+WRAPPER(int, fstat, (int file, struct stat *status), file, status)
+WRAPPER(int, close, (int file), file)
 
 int open(const char *path, int flags, ...) {
     va_list arguments;
     va_start(arguments, flags);
     long mode = flags & O_CREAT ? va_arg(arguments, mode_t) : 0;
     va_end(arguments);
-    return (int)syscall(SYS_openat, (long)AT_FDCWD, path, (long)flags, mode);
+    return (int)KERNEL(openat, AT_FDCWD, path, flags, mode);
 }
 
 int fcntl(int file, int command, ...) {
@@ -75,12 +52,12 @@ int fcntl(int file, int command, ...) {
     va_start(arguments, command);
     long argument = va_arg(arguments, long);
     va_end(arguments);
-    return (int)syscall(SYS_fcntl, (long)file, (long)command, argument);
+    return (int)KERNEL(fcntl, file, command, argument);
 }
 
 // Only ever asked for the program's own file, by its link in /proc.
 char *realpath(const char *link, char *path) {
-    long length = syscall(SYS_readlink, link, path, PATH_MAX - 1L);
+    long length = KERNEL(readlink, link, path, PATH_MAX - 1);
     if (length < 0)
         return NULL;
     path[length] = '\0';
@@ -89,7 +66,7 @@ char *realpath(const char *link, char *path) {
 
 void _exit(int status) {
     for (;;)
-        syscall(SYS_exit_group, (long)status);
+        KERNEL(exit_group, status);
 }
 
 int sigfillset(sigset_t *set) {
@@ -112,14 +89,14 @@ int sigismember(const sigset_t *set, int number) {
 }
 
 static int set_mask(int how, const sigset_t *set, sigset_t *old) {
-    return syscall(SYS_rt_sigprocmask, (long)how, set, old, (long)SIGSET_SIZE) ? errno : 0;
+    return KERNEL(rt_sigprocmask, how, set, old, SIGSET_SIZE) ? errno : 0;
 }
 
 // Only for SIG_DFL and SIG_IGN, which need no restorer.
 static sighandler_t set_disposition(int number, sighandler_t disposition) {
     sighandler_t action[4] = {disposition};
     sighandler_t old[4] = {SIG_ERR};
-    syscall(SYS_rt_sigaction, (long)number, action, old, (long)SIGSET_SIZE);
+    KERNEL(rt_sigaction, number, action, old, SIGSET_SIZE);
     return old[0];
 }
 
@@ -130,7 +107,7 @@ void *kernel_function(const char *name) {
 }
 
 int raise(int number) {
-    return (int)syscall(SYS_tgkill, syscall(SYS_getpid), syscall(SYS_gettid), (long)number);
+    return (int)KERNEL(tgkill, KERNEL(getpid, 0), KERNEL(gettid, 0), number);
 }
 
 void abort(void) {
@@ -145,7 +122,7 @@ enum { FREE, HELD, CONTENDED };
 
 static void futex(int *word, long operation, long value) {
     int error = errno;
-    syscall(SYS_futex, word, operation, value, NULL);
+    KERNEL(futex, word, operation, value, NULL);
     errno = error;
 }
 

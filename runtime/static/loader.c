@@ -42,10 +42,11 @@ static void relocate(char *base) {
 }
 
 static void describe_files(char *base, char **environment) {
-    loaded.files[RUNTIME] = (struct dl_phdr_info){.dlpi_addr = (uintptr_t)base,
-                                                  .dlpi_name = "/proc/self/exe",
-                                                  .dlpi_phdr = (void *)(base + __ehdr_start.e_phoff),
-                                                  .dlpi_phnum = __ehdr_start.e_phnum};
+    loaded.files[RUNTIME] =
+        (struct dl_phdr_info){.dlpi_addr = (uintptr_t)base,
+                              .dlpi_name = "/proc/self/exe",
+                              .dlpi_phdr = (void *)(base + __ehdr_start.e_phoff),
+                              .dlpi_phnum = __ehdr_start.e_phnum};
     struct dl_phdr_info *file = &loaded.files[PROGRAM];
     file->dlpi_addr = (uintptr_t)base - program.runtime_address;
     file->dlpi_name = program_invocation_short_name;

@@ -8,11 +8,11 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { MOST_FUNCTIONS = 32, FUNCTION_NAME_SIZE = 28 };
+enum { MOST_FUNCTIONS = 48, FUNCTION_NAME_SIZE = 28 };
 
 // `src/embedded.rs` writes this, and start-up makes it read-only. Addresses are those of the file.
 struct program {
-    uint32_t is_started; // Until then, each hook leads straight to the program's own function.
+    uint32_t is_started;  // Until then, each hook leads straight to the program's own function.
     int32_t errno_offset; // From the thread pointer.
     uint64_t runtime_address;
     struct program_function {

@@ -33,7 +33,8 @@ void field_multiply(struct element *product, const struct element *a, const stru
     wide limbs[LIMBS] = {0};
     for (int i = 0; i < LIMBS; i++)
         for (int j = 0; j < LIMBS; j++)
-            limbs[(i + j) % LIMBS] += (wide)a->limbs[i] * (b->limbs[j] * (i + j < LIMBS ? 1 : FOLD));
+            limbs[(i + j) % LIMBS] +=
+                (wide)a->limbs[i] * (b->limbs[j] * (i + j < LIMBS ? 1 : FOLD));
     carry(product, limbs);
 }
 

@@ -4,15 +4,20 @@
 #include <cerrno>
 #include <csetjmp>
 #include <csignal>
+#include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <stdexcept>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -174,12 +179,26 @@ static void memory() {
     fact("mapped", mmap(nullptr, 0, PROT_READ, MAP_PRIVATE, -1, 0) == MAP_FAILED ? errno : 0);
 }
 
+// The filter forbids a system call that only the runtime makes, for each thread's stack.
+static void filter() {
+    sock_filter code[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                          BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_pkey_mprotect, 0, 1),
+                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    sock_fprog program = {sizeof code / sizeof *code, code};
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    fact("by_prctl", prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program));
+    fact("by_syscall", syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program));
+    fact("filtered", run_threads(work));
+}
+
 int main(int count, char **arguments) {
     static const struct {
         const char *name;
         void (*run)();
     } cases[] = {{"threads", threads}, {"handlers", handlers},     {"forks", forks},
-                 {"jumps", jumps},     {"exceptions", exceptions}, {"memory", memory}};
+                 {"jumps", jumps},     {"exceptions", exceptions}, {"memory", memory},
+                 {"filter", filter}};
     key = static_cast<uint8_t *>(malloc(KEY_SIZE));
     FILE *file = fopen("key", "r");
     if (count != 2 || !file || !fread(key, KEY_SIZE, 1, file))

@@ -4,20 +4,25 @@ use harden_elf::Vaddr;
 use libc::{EINVAL, ENOMEM};
 
 use super::Functions;
-use super::traits::{Survey, Traits, only};
+use super::traits::{FIRST_ARGUMENT, Survey, Traits, only};
 
 const SA_RESTORER: u64 = 0x0400_0000;
 /// The two signals that glibc keeps for itself, as a mask.
 const INTERNAL_SIGNALS: u64 = 0x1_8000_0000;
 const FORK_FLAGS: i32 = libc::CLONE_CHILD_SETTID | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
-/// The upper half of every `FILE`'s first field.
-const STREAM_MAGIC: [u8; 2] = 0xfbad_u16.to_le_bytes();
 /// Marks the exceptions of C++.
 const CXX_EXCEPTION_CLASS: u64 = u64::from_be_bytes(*b"GNUCC++\0");
 /// Where a `jmp_buf` has the program counter.
 const SAVED_RIP: i64 = 0x38;
 /// No wrapper of a system call, nor `malloc_usable_size`, has more instructions.
 const SHORT: usize = 48;
+
+/// Until version 2.34 the allocator had a second, checking form, and threads a library of their own.
+pub fn is_old(survey: &Survey) -> bool {
+    survey
+        .all()
+        .any(|f| survey.says(f, "malloc: top chunk is corrupt"))
+}
 
 pub fn recognise(survey: &Survey) -> Functions {
     let mut found = Functions::default();
@@ -27,10 +32,6 @@ pub fn recognise(survey: &Survey) -> Functions {
     jumps(survey, &mut found);
     processes(survey, &mut found);
     unwinder(survey, &mut found);
-    found.fclose = only(survey.callers(found.free).filter(|f| {
-        let is_stream = |at: &&Vaddr| survey.image.read(**at + 2, 2) == Some(&STREAM_MAGIC);
-        f.calls_pointer && f.has(0x8000) && f.addresses.iter().filter(is_stream).count() == 3
-    }));
     found
 }
 
@@ -91,6 +92,8 @@ fn wrappers(survey: &Survey, found: &mut Functions) {
     found.errno = survey.at(found.mmap).and_then(|f| f.thread_store);
     found.munmap = short(libc::SYS_munmap);
     found.mremap = short(libc::SYS_mremap);
+    found.prctl = short(libc::SYS_prctl);
+    found.syscall = short(FIRST_ARGUMENT);
     found.sigaction = only(making(libc::SYS_rt_sigaction).filter(|f| f.has(SA_RESTORER)));
     found.pthread_sigmask = only(
         making(libc::SYS_rt_sigprocmask)

@@ -72,7 +72,8 @@ functions! {
     mmap: "mmap" = ["__mmap64", "__mmap"],
     munmap: "munmap" = ["__munmap"],
     mremap: "mremap" = ["__mremap"],
-    fclose: "fclose" = ["_IO_new_fclose"],
+    prctl: "prctl" = ["__prctl"],
+    syscall: "syscall" = ["syscall"],
     /// The wrapper of the system call, which `sigaction`, `signal` and their kin all reach.
     sigaction: "sigaction" = ["__libc_sigaction"],
     /// The wrapper of the system call, which `sigprocmask` reaches too.
@@ -110,12 +111,16 @@ fn symbol(image: &Image, names: &[&str]) -> Option<Vaddr> {
 }
 
 impl Functions {
-    /// Finds nothing in a file that is not static, or that has no glibc in it.
+    /// Finds nothing in a file that is not static, or that has no glibc 2.34 or later in it.
     pub fn find(image: &Image, cfg: &Cfg) -> Self {
         if !is_static(image) {
             return Self::default();
         }
-        let mut found = glibc::recognise(&traits::Survey::of(image, cfg));
+        let survey = traits::Survey::of(image, cfg);
+        if glibc::is_old(&survey) {
+            return Self::default();
+        }
+        let mut found = glibc::recognise(&survey);
         found.prefer_symbols(image);
         found
             .aligned_alloc
@@ -131,8 +136,8 @@ impl Functions {
         let file = shown(image.path());
         ensure!(
             self.init_first.is_some(),
-            "{file}: is statically linked, and not with glibc (as with musl, or Go without cgo), \
-             so the runtime cannot start in it; link it with glibc"
+            "{file}: is statically linked with musl, a glibc before 2.34 or no C library, so the \
+             runtime cannot start in it; link it dynamically, or with a newer glibc"
         );
         let for_threads = THREADS.iter().filter(|_| self.has_threads);
         let mut needed = ALWAYS.iter().chain(for_threads);

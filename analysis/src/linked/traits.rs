@@ -10,6 +10,9 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 /// Where glibc keeps the guard that it mixes into stored pointers, from the thread pointer.
 const POINTER_GUARD: u64 = 0x30;
 
+/// Stands for the number of a system call that the function's caller chooses.
+pub const FIRST_ARGUMENT: libc::c_long = libc::c_long::MAX;
+
 #[derive(Default)]
 pub struct Traits {
     pub entry: Vaddr,
@@ -49,7 +52,7 @@ impl Traits {
         let returns = |callee: &Vaddr| cfg.function_at(*callee).is_some_and(|f| f.returns);
         traits.callees.retain(returns);
         // In address order, which is exact enough for a number that is loaded just before its use.
-        let mut known = BTreeMap::new();
+        let mut known = BTreeMap::from([(Register::RDI, FIRST_ARGUMENT as u64)]);
         let mut pushed = BTreeSet::new();
         for instruction in function.blocks.iter().flat_map(|b| b.instructions(image)) {
             traits.note(image, &instruction);

@@ -13,13 +13,14 @@ use harden_runtime::tables::{self, FIRST_GATE, Gate, Own, Tables};
 
 use crate::domain::{Settings, calls, finish, stubs};
 
-const CASES: [&str; 6] = [
+const CASES: [&str; 7] = [
     "threads",
     "handlers",
     "forks",
     "jumps",
     "exceptions",
     "memory",
+    "filter",
 ];
 const SETTINGS: Settings = Settings {
     plan_id: "0123456789abcdef0123456789abcdef",
