@@ -5,7 +5,6 @@ pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded.so
 
 /// Functions of the program's C library, and the exports that their entries lead to.
 pub const HOOKS: &[(&str, &str)] = &[
-    ("__libc_init_first", START),
     ("malloc", "harden_malloc"),
     ("calloc", "harden_calloc"),
     ("realloc", "harden_realloc"),
@@ -27,8 +26,14 @@ pub const HOOKS: &[(&str, &str)] = &[
     ("__nptl_deallocate_tsd", "harden_end_thread"),
 ];
 
-/// The one hook that is taken before the runtime has started, and only then.
-pub const START: &str = "harden_start";
+/// Likewise, but taken before the runtime has started, and only then.
+pub const EARLY_HOOKS: &[(&str, &str)] = &[
+    ("_start", "harden_entry"),
+    ("__libc_init_first", "harden_start"),
+];
+
+/// A thread's level, as stubs see it until then.
+pub const NO_LEVEL: u8 = u8::MAX;
 
 /// The export that is a `struct program`. Its first byte says whether the runtime has started.
 pub const PROGRAM: &str = "harden_program";
@@ -36,16 +41,28 @@ pub const PROGRAM: &str = "harden_program";
 const MOST_FUNCTIONS: usize = 48;
 const FUNCTION_NAME_SIZE: usize = 28;
 
-/// Writes a `struct program`, or gives `None` if the functions do not fit.
-pub fn program(errno_offset: i32, address: u64, functions: &[(&str, u64)]) -> Option<Vec<u8>> {
-    let mut bytes = [[0; 4], errno_offset.to_le_bytes()].concat();
-    bytes.extend(address.to_le_bytes());
-    for (name, function) in functions {
-        bytes.extend(crate::tables::name(name, FUNCTION_NAME_SIZE)?);
-        let distance = i32::try_from(function.wrapping_sub(address) as i64).ok()?;
-        bytes.extend(distance.to_le_bytes());
+/// What the runtime is told about the program around it. Offsets are from the thread pointer.
+pub struct Program<'a> {
+    pub errno_offset: i32,
+    pub no_level_offset: i64,
+    pub runtime_address: u64,
+    pub functions: Vec<(&'a str, u64)>,
+}
+
+impl Program<'_> {
+    /// Writes a `struct program`, or gives `None` if something does not fit.
+    pub fn encode(&self) -> Option<Vec<u8>> {
+        let mut bytes = [[0; 4], self.errno_offset.to_le_bytes()].concat();
+        bytes.extend(self.runtime_address.to_le_bytes());
+        bytes.extend(i32::try_from(self.no_level_offset).ok()?.to_le_bytes());
+        bytes.extend([NO_LEVEL; 4]);
+        for (name, function) in &self.functions {
+            bytes.extend(crate::tables::name(name, FUNCTION_NAME_SIZE)?);
+            let distance = function.wrapping_sub(self.runtime_address) as i64;
+            bytes.extend(i32::try_from(distance).ok()?.to_le_bytes());
+        }
+        (self.functions.len() <= MOST_FUNCTIONS).then_some(bytes)
     }
-    (functions.len() <= MOST_FUNCTIONS).then_some(bytes)
 }
 
 /// How the note begins that says where in a file the runtime, its tables and its hooks are.

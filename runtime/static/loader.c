@@ -1,6 +1,7 @@
 // What ld.so would do: relocate the runtime, start it, and answer questions about loaded files.
 #include "program.h"
 
+#include <asm/prctl.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <string.h>
@@ -80,11 +81,17 @@ static void seal(char *base) {
         stop_starting("cannot seal the runtime's links to the program");
 }
 
+// A stub may run before the C library has set a thread pointer.
+void *program_prepare(void) {
+    relocate((char *)&__ehdr_start);
+    KERNEL(arch_prctl, ARCH_SET_FS, (char *)&program.no_level - program.no_level_offset);
+    return program_function("_start");
+}
+
 // The hook on `__libc_init_first`: the program is relocated and has its thread-local memory, and
 // none of its constructors has run.
 EXPORT void harden_start(int count, char **arguments, char **environment) {
     char *base = (char *)&__ehdr_start;
-    relocate(base);
     environ = environment;
     char *path = count > 0 ? arguments[0] : "";
     program_invocation_short_name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;

@@ -15,6 +15,9 @@ struct program {
     uint32_t is_started;  // Until then, each hook leads straight to the program's own function.
     int32_t errno_offset; // From the thread pointer.
     uint64_t runtime_address;
+    // Until the runtime has started, stubs take this for a thread's level, and so skip their gates.
+    int32_t no_level_offset;
+    uint32_t no_level;
     struct program_function {
         char name[FUNCTION_NAME_SIZE];
         int32_t distance; // From the runtime. For a function with a hook, this leads past the hook.
@@ -22,6 +25,8 @@ struct program {
 };
 
 // loader.c
+// Returns where the program's entry point goes on.
+void *program_prepare(void);
 // NULL if the program has no such function.
 void *program_function(const char *name);
 

@@ -25,7 +25,10 @@ pub fn is_old(survey: &Survey) -> bool {
 }
 
 pub fn recognise(survey: &Survey) -> Functions {
-    let mut found = Functions::default();
+    let mut found = Functions {
+        start: Some(survey.image.entry()),
+        ..Functions::default()
+    };
     allocator(survey, &mut found);
     aligned_allocator(survey, &mut found);
     wrappers(survey, &mut found);

@@ -60,6 +60,7 @@ macro_rules! functions {
 }
 
 functions! {
+    start: "_start" = [],
     malloc: "malloc" = ["malloc"],
     calloc: "calloc" = ["calloc"],
     realloc: "realloc" = ["realloc"],

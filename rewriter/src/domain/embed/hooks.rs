@@ -3,7 +3,7 @@
 //! ```text
 //! entry:     jmp  test
 //! test:      cmp  byte [harden_program], 0    ; until the runtime has started, no hook is taken
-//!            jne  hook                        ;   but the one that starts it, which has `je`
+//!            jne  hook                        ;   but those that start it, which have `je`
 //! original:  the entry's instructions
 //!            jmp  back
 //! ```
@@ -18,7 +18,7 @@ use harden_analysis::linked::Functions;
 use harden_analysis::shown;
 use harden_cfg::Cfg;
 use harden_elf::{Image, Vaddr};
-use harden_runtime::embedded::{HOOKS, PROGRAM, START};
+use harden_runtime::embedded::{EARLY_HOOKS, HOOKS, PROGRAM};
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
 use super::Placed;
@@ -36,7 +36,10 @@ pub struct Hook {
 pub fn add(image: &Image, functions: &Functions, runtime: &Placed) -> Result<(Image, Vec<Hook>)> {
     let started = MemoryOperand::with_base_displ(Register::RIP, runtime.export(PROGRAM)?.0 as i64);
     let mut wanted = BTreeMap::new();
-    for &(name, export) in HOOKS {
+    let early = EARLY_HOOKS.iter().map(|hook| (hook, Code::Je_rel32_64));
+    for (&(name, export), condition) in
+        early.chain(HOOKS.iter().map(|hook| (hook, Code::Jne_rel32_64)))
+    {
         let Some(entry) = functions.entry_of(name) else {
             continue;
         };
@@ -47,11 +50,6 @@ pub fn add(image: &Image, functions: &Functions, runtime: &Placed) -> Result<(Im
             } else {
                 0
             };
-        let condition = if export == START {
-            Code::Je_rel32_64
-        } else {
-            Code::Jne_rel32_64
-        };
         let jump = Instruction::with_branch(condition, runtime.export(export)?.0)?;
         wanted.insert(at, (name, jump));
     }

@@ -19,6 +19,7 @@ use harden_analysis::linked::Functions;
 use harden_analysis::shown;
 use harden_cfg::Cfg;
 use harden_elf::{Editor, Image, Vaddr};
+use harden_runtime::LINK_LEVEL_OFFSET;
 use harden_runtime::embedded::{self, FOLDER_NOTE_PREFIX, NOTE_PREFIX};
 use harden_runtime::tables::Tables;
 
@@ -38,6 +39,18 @@ impl Placed<'_> {
         let symbol = symbol.with_context(|| format!("the runtime does not export {name}"))?;
         Ok(self.start + symbol.value.0)
     }
+}
+
+/// The C library runs some of its code before the runtime can start, and that code may have gates.
+fn skip_gates_at_first(editor: &mut Editor, program: &Image) -> Result<i64> {
+    let offset = editor.grow_tls(1, 1)?;
+    editor.patch_tls(offset, &[embedded::NO_LEVEL])?;
+    let note = program.version_note(harden_runtime::NOTE_PREFIX);
+    let links = note.and_then(|note| u64::from_str_radix(note.rsplit(' ').next()?, 16).ok());
+    if let Some(links @ 1..) = links {
+        editor.patch(Vaddr(links) + LINK_LEVEL_OFFSET, &offset.to_le_bytes())?;
+    }
+    Ok(offset)
 }
 
 /// Gives `program`, which is `stock` with its gates, the runtime and the `tables` for those gates.
@@ -64,6 +77,7 @@ pub fn runtime(
     let gated = Image::parse(stock.path(), program.bytes)?;
     let mut editor = Editor::new(&gated)?;
     let range = segments::add(&mut editor, &library).with_context(at)?;
+    let no_level_offset = skip_gates_at_first(&mut editor, &gated)?;
     let placed = Placed {
         library: &library,
         start: range.start,
@@ -76,9 +90,15 @@ pub fn runtime(
         let hook = hooks.iter().find(|hook| hook.name == name);
         (name, hook.map_or(entry, |hook| hook.original).0)
     });
-    let links = embedded::program(errno, range.start.0, &originals.collect::<Vec<_>>());
-    let links = links.with_context(|| format!("{}: is larger than 2 GB", at()))?;
-    editor.patch(placed.export(embedded::PROGRAM)?, &links)?;
+    let described = embedded::Program {
+        errno_offset: errno,
+        no_level_offset,
+        runtime_address: range.start.0,
+        functions: originals.collect(),
+    };
+    let described =
+        (described.encode()).with_context(|| format!("{}: is larger than 2 GB", at()))?;
+    editor.patch(placed.export(embedded::PROGRAM)?, &described)?;
     let places = [range.start, range.end, range.start + tables.0].into_iter();
     let places = places.chain(hooks.iter().map(|hook| hook.test));
     let places: Vec<_> = places.map(|at| format!("{:x}", at.0)).collect();
