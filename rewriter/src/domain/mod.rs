@@ -1,7 +1,7 @@
 //! Builds the hardened files: the domain's libraries, the runtime, and the program that loads them.
 
 mod calls;
-pub mod embed;
+mod embed;
 mod library;
 mod loading;
 mod own;
@@ -16,6 +16,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
+use harden_analysis::linked::is_static;
 use harden_analysis::plan::Run;
 use harden_analysis::{Plan, Target};
 use harden_elf::{Editor, Image, Vaddr};
@@ -108,6 +109,14 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
         outputs.extend(own);
     }
     let tables = runtime::tables(target, plan, (&stubs, &placed), gates, &outputs, settings)?;
+    if is_static(&target.input) {
+        return Ok(vec![embed::runtime(
+            &target.input,
+            outputs,
+            tables,
+            settings,
+        )?]);
+    }
     outputs.push(runtime::with_tables(target, &tables, plan_id)?);
     Ok(outputs)
 }

@@ -1,6 +1,7 @@
 //! Rewrites the input, and each other file whose own code handles secrets.
 
 use anyhow::{Context, Result};
+use harden_analysis::linked::is_static;
 use harden_analysis::plan::program::OwnGate;
 use harden_analysis::{Plan, Target, shown};
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
@@ -60,6 +61,7 @@ pub fn rewrite(
         let note = harden_runtime::note(settings.plan_id, index + 1, moves.links.0);
         editor.add_version_note(&note)?;
         match name {
+            None if is_static(image) => {}
             None => loading::load_bundle(&mut editor, target, plan, settings.folder)?,
             Some(_) => loading::load_runtime_beside(&mut editor, image)?,
         }

@@ -69,6 +69,10 @@ impl Hooks<'_> {
             };
             (self.standard(name).into_iter()).for_each(|at| self.out.hook(at, hook));
         }
+        // In a static program a stream's buffer is protected as any other object of the heap is.
+        if self.linked.malloc.is_some() {
+            return;
+        }
         let hook = Hook {
             action: Action::Buffer,
             ..Hook::default()
@@ -241,6 +245,9 @@ pub fn write(out: &mut Writer, target: &Target, images: &Images, specs: &[Spec])
     let input = &target.input;
     let cfg = linked::is_static(input).then(|| Cfg::recover(input));
     let linked = cfg.transpose()?.map(|cfg| Functions::find(input, &cfg));
+    if let Some(functions) = &linked {
+        functions.check(input)?;
+    }
     let mut hooks = Hooks {
         out,
         images,

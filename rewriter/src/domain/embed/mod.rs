@@ -14,7 +14,7 @@ mod tests;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use harden_analysis::linked::Functions;
 use harden_analysis::shown;
 use harden_cfg::Cfg;
@@ -53,16 +53,22 @@ fn skip_gates_at_first(editor: &mut Editor, program: &Image) -> Result<i64> {
     Ok(offset)
 }
 
-/// Gives `program`, which is `stock` with its gates, the runtime and the `tables` for those gates.
+/// Gives the one `gated` file, which is `stock` with its gates, the runtime and their `tables`.
 pub fn runtime(
     stock: &Image,
-    program: Output,
+    gated: Vec<Output>,
     mut tables: Tables,
     settings: &Settings,
 ) -> Result<Output> {
     let functions = Functions::find(stock, &Cfg::recover(stock)?);
     let errno = functions.check(stock)?;
     let at = || shown(stock.path());
+    let Ok([program]) = <[Output; 1]>::try_from(gated) else {
+        bail!(
+            "{}: is statically linked, and code that it loads cannot be given gates; leave that out with --exclude",
+            at()
+        );
+    };
     ensure!(
         !tables.own.reads_secret_input,
         "{}: its standard input cannot be made unbuffered; trace it again",

@@ -11,7 +11,7 @@ use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 use harden_gadget_check::verify::{Check, Subject, verify};
 use harden_runtime::tables::{self, FIRST_GATE, Gate, Own, Tables};
 
-use crate::domain::{Settings, calls, finish, stubs};
+use crate::domain::{Moves, Settings, calls, finish, stubs};
 
 const CASES: [&str; 7] = [
     "threads",
@@ -56,7 +56,7 @@ fn with_gate(stock: &Image, function: Vaddr) -> Vec<u8> {
     editor
         .add_version_note(&harden_runtime::note(SETTINGS.plan_id, 1, links.0))
         .unwrap();
-    let program = finish(editor, stock, &[], links, None).unwrap();
+    let program = finish(editor, stock, &Moves::default(), None).unwrap();
     let tables = Tables {
         domain: "test".into(),
         sources: String::new(),
@@ -74,7 +74,7 @@ fn with_gate(stock: &Image, function: Vaddr) -> Vec<u8> {
         log: None,
         own: Own::default(),
     };
-    super::runtime(stock, program, tables, &SETTINGS)
+    super::runtime(stock, vec![program], tables, &SETTINGS)
         .unwrap()
         .bytes
 }
