@@ -71,6 +71,16 @@ static char *read_all(size_t *size) {
     return bytes;
 }
 
+// It has nothing to do with the key, as most of a real program's code has not.
+__attribute__((noinline)) static void peek(const char *digits) {
+    uintptr_t address = 0;
+    for (; *digits >= '0' && *digits <= '9'; digits++)
+        address = 10 * address + (*digits - '0');
+    for (size_t i = 0; i < BYTES; i++)
+        printf("%02x", ((const uint8_t *)address)[i]);
+    putchar('\n');
+}
+
 static void serve(const char *path) {
     char *request = checked(malloc(REQUEST_SIZE), "request");
     struct key *key = load_key(path);
@@ -83,8 +93,8 @@ static void serve(const char *path) {
             print_hex(signature, sizeof signature);
         } else if (sscanf(request, "echo %zu", &number) == 1) {
             print_hex((const uint8_t *)request, number);
-        } else if (sscanf(request, "peek %zx", &number) == 1) {
-            print_hex((const uint8_t *)number, BYTES);
+        } else if (!strncmp(request, "peek ", 5)) {
+            peek(request + 5);
         } else {
             puts("unknown request");
         }
