@@ -10,6 +10,13 @@ const SA_RESTORER: u64 = 0x0400_0000;
 /// The two signals that glibc keeps for itself, as a mask.
 const INTERNAL_SIGNALS: u64 = 0x1_8000_0000;
 const FORK_FLAGS: i32 = libc::CLONE_CHILD_SETTID | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
+const SPAWN_FLAGS: i32 = libc::CLONE_VM | libc::CLONE_VFORK;
+#[rustfmt::skip]
+const TRANSFERS: &[libc::c_long] = &[
+    libc::SYS_read, libc::SYS_write, libc::SYS_pread64, libc::SYS_pwrite64, libc::SYS_readv,
+    libc::SYS_writev, libc::SYS_sendto, libc::SYS_recvfrom, libc::SYS_sendmsg, libc::SYS_recvmsg,
+    libc::SYS_openat, libc::SYS_getrandom,
+];
 /// Marks the exceptions of C++.
 const CXX_EXCEPTION_CLASS: u64 = u64::from_be_bytes(*b"GNUCC++\0");
 /// Where a `jmp_buf` has the program counter.
@@ -92,8 +99,20 @@ fn wrappers(survey: &Survey, found: &mut Functions) {
     };
     let short = |number| survey.most_called(making(number).filter(|f| f.instructions < SHORT));
     found.mmap = survey.most_called(making(libc::SYS_mmap).filter(|f| f.has(0xfff)));
-    found.errno = survey.at(found.mmap).and_then(|f| f.thread_store);
     found.munmap = short(libc::SYS_munmap);
+    let wrapping = |numbers: &[libc::c_long]| -> Vec<Vaddr> {
+        let wraps = |f: &&Traits| numbers.iter().any(|&number| f.only_makes(number));
+        let all = survey.all().filter(|f| f.instructions < 2 * SHORT);
+        all.filter(wraps).map(|f| f.entry).collect()
+    };
+    found.transfers = wrapping(TRANSFERS);
+    found.executions = wrapping(&[libc::SYS_execve, libc::SYS_execveat]);
+    // The child of `posix_spawn` shares the thread's state, so the domain is opened before it starts.
+    let spawns = survey
+        .all()
+        .filter(|f| f.calls(found.mmap) && f.calls(found.munmap) && f.has(SPAWN_FLAGS as u64));
+    found.executions.extend(spawns.map(|f| f.entry));
+    found.errno = survey.at(found.mmap).and_then(|f| f.thread_store);
     found.mremap = short(libc::SYS_mremap);
     found.prctl = short(libc::SYS_prctl);
     found.syscall = short(FIRST_ARGUMENT);

@@ -43,6 +43,9 @@ macro_rules! functions {
             pub errno: Option<i32>,
             /// Whether any code looks like the start of a thread, recognised or not.
             pub has_threads: bool,
+            /// Those that hand the kernel a buffer, and those that hand it the environment.
+            pub transfers: Vec<Vaddr>,
+            pub executions: Vec<Vaddr>,
         }
 
         impl Functions {

@@ -76,6 +76,9 @@ impl Traits {
                         base.map(|at: u64| at.wrapping_add(instruction.memory_displacement64()));
                     traits.thread_store = offset.map(|at| at as i32).or(traits.thread_store);
                 }
+                Mnemonic::Xor if instruction.op0_register() == instruction.op1_register() => {
+                    known.insert(written, 0);
+                }
                 Mnemonic::Cmp | Mnemonic::Test => {}
                 _ => drop(known.remove(&written)),
             }

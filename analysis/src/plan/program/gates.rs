@@ -59,7 +59,7 @@ pub fn plan(
     for &entry in code.routines.keys().filter(|_| guards_system_calls) {
         for (at, call) in code.sites(entry) {
             let unknown = unknown_arguments(pointers, entry, call);
-            if call.callee.work() == Some(Work::System) && unknown != 0 && code.can_gate(at, call) {
+            if code.work(call) == Some(Work::System) && unknown != 0 && code.can_gate(at, call) {
                 calls.insert(at, (OwnKind::Checks, unknown, Why::Inferred));
             }
         }

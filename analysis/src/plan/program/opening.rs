@@ -194,7 +194,7 @@ impl<'a> Opening<'a> {
                         .passed(entry, call, self.pointers.used_by(call))
                         .is_some(),
                 };
-                let passes_environment = call.callee.work() == Some(Work::Exec);
+                let passes_environment = code.work(call) == Some(Work::Exec);
                 if is_needy || (passes_environment && !secrets.environment.is_empty()) {
                     self.make_needy(at, Why::Inferred);
                 }
@@ -282,7 +282,8 @@ impl<'a> Opening<'a> {
     }
 
     fn add_entry(&mut self, function: Place, why: Why, called_from: Option<Place>) {
-        if self.entries.contains_key(&function) {
+        let is_doubtful = self.code.may_be_no_function(function) && !self.trace.ran(function);
+        if is_doubtful || self.entries.contains_key(&function) {
             return;
         }
         if self.code.can_pass_gate(function) {

@@ -26,6 +26,8 @@ pub struct OwnFile {
     pub(super) follows_the_abi: HashSet<Vaddr>,
     /// The functions of a static C library that the runtime or the planner knows.
     linked: HashMap<Vaddr, Callee>,
+    /// Others of those, which are own code and still do such work.
+    pub(super) works: HashMap<Vaddr, Work>,
     slots: HashMap<Vaddr, Callee>,
 }
 
@@ -67,7 +69,12 @@ impl OwnFile {
         let known = named.filter(|(name, _)| {
             matches!(libc::describe(name).work, Work::Slight | Work::Bound) || *name == "mmap"
         });
+        let works = functions.iter().flat_map(|found| {
+            let transfers = found.transfers.iter().map(|&at| (at, Work::System));
+            transfers.chain(found.executions.iter().map(|&at| (at, Work::Exec)))
+        });
         Ok(Self {
+            works: works.collect(),
             sha256: digest(image.bytes()),
             follows_the_abi: following_the_abi(&cfg),
             linked: known

@@ -183,6 +183,24 @@ impl Code {
         self.callers.get(&entry).map_or(&[], Vec::as_slice)
     }
 
+    /// What a call does, if it goes to the C library, be that a file or linked in.
+    pub fn work(&self, call: &Call) -> Option<Work> {
+        match call.callee {
+            Callee::Own(entry) => self.file(entry).works.get(&entry.address()).copied(),
+            _ => call.callee.work(),
+        }
+    }
+
+    /// Where addresses are fixed and code has no unwind entries, the last three letters of a string
+    /// can pass for a pointer to a function, in the middle of a real instruction.
+    pub fn may_be_no_function(&self, entry: Place) -> bool {
+        let (file, bytes) = (self.file(entry), entry.address().0.to_le_bytes());
+        let function = file.cfg.function_at(entry.address());
+        !file.image.is_position_independent()
+            && function.is_some_and(|f| f.evidence == harden_cfg::Evidence::Pointer)
+            && bytes[..3].iter().all(|byte| (b' '..=b'~').contains(byte))
+    }
+
     /// Whether a call only works on memory.
     pub fn is_pure(&self, call: &Call) -> bool {
         match &call.callee {
