@@ -200,6 +200,22 @@ def test_leaving_a_gate_in_an_unseen_way_behaves_as_stock(crossings, case):
     assert protected == stock
 
 
+def test_a_secret_variable_is_hidden_and_still_passed_on(harden, hardened, linking, tmp_path):
+    source = testbins.SOURCES / "static/token.c"
+    stock = testbins.build(tmp_path / "token", source, linking, "-s")
+    protected = hardened(stock, "--secret=env:TOKEN", "--run=TOKEN=a-token-for-the-trace {}")
+    token = "another token, which no trace saw"
+    # Its first shell scans the program, and the second is the program.
+    scan = f"{harden} scan --pid $PPID --secret env:TOKEN > /dev/null; echo $?"
+    command = f'echo "$TOKEN"; if mkdir once; then {scan}; fi'
+    lines = []
+    for program in stock, protected:
+        lines.append(run("env", f"TOKEN={token}", program, command, cwd=tmp_path).split(b"\n"))
+        (tmp_path / "once").rmdir()
+    assert lines[0][1:] == [token.encode(), b"1", token.encode(), b""]
+    assert lines[1] == [lines[0][0], token.encode(), b"0", token.encode(), b""]
+
+
 def test_a_program_without_glibc_is_refused(harden, tmp_path):
     source = tmp_path / "bare.c"
     source.write_text('void _start(void) { __asm__("syscall" : : "a"(60), "D"(0)); }')
