@@ -1,6 +1,6 @@
 // None of these uses a vector register, so none leaves a secret in one. The barriers keep the
 // compiler from turning a loop into a call of the function that it is in.
-#include <stdlib.h>
+#include <stdint.h>
 #include <string.h>
 
 #define BARRIER() __asm__ volatile("" ::: "memory")
@@ -36,7 +36,7 @@ int strncmp(const char *first, const char *second, size_t most) {
 }
 
 int strcmp(const char *first, const char *second) {
-    return strncmp(first, second, strlen(first) + 1);
+    return strncmp(first, second, SIZE_MAX);
 }
 
 char *strchr(const char *text, int wanted) {

@@ -76,7 +76,7 @@ __attribute__((noinline)) static void peek(const char *digits) {
     uintptr_t address = 0;
     for (; *digits >= '0' && *digits <= '9'; digits++)
         address = 10 * address + (*digits - '0');
-    for (size_t i = 0; i < BYTES; i++)
+    for (size_t i = 0; address && i < BYTES; i++)
         printf("%02x", ((const uint8_t *)address)[i]);
     putchar('\n');
 }

@@ -93,6 +93,7 @@ pub enum Fact {
     Brief,
 }
 
+#[derive(Default)]
 pub struct Tables {
     pub domain: String,
     pub sources: String,

@@ -9,7 +9,7 @@ use harden_analysis::plan::Change;
 use harden_cfg::{Cfg, Target};
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 use harden_gadget_check::verify::{Check, Subject, verify};
-use harden_runtime::tables::{self, FIRST_GATE, Gate, Own, Tables};
+use harden_runtime::tables::{FIRST_GATE, Gate, Tables};
 
 use crate::domain::{Moves, Settings, calls, finish, stubs};
 
@@ -58,21 +58,12 @@ fn with_gate(stock: &Image, function: Vaddr) -> Vec<u8> {
         .unwrap();
     let program = finish(editor, stock, &Moves::default(), None).unwrap();
     let tables = Tables {
-        domain: "test".into(),
-        sources: String::new(),
-        images: Vec::new(),
-        input: tables::Image::default(),
         gates: vec![Gate {
             image: 1,
             address: function.0,
             ..Gate::default()
         }],
-        trees: Default::default(),
-        pages: Vec::new(),
-        shortcuts: Vec::new(),
-        permits: Vec::new(),
-        log: None,
-        own: Own::default(),
+        ..Tables::default()
     };
     super::runtime(stock, vec![program], tables, &SETTINGS)
         .unwrap()
