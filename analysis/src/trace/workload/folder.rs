@@ -1,13 +1,16 @@
 //! The folder with the launcher and the tracer. It holds no secret, so that a workload may become
 //! another user and still reach it.
 
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use harden_elf::Image;
+
 use crate::Target;
+use crate::profile::workload::TracedFile;
 use crate::trace::workspace::DYNAMORIO;
 
 const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/workload-tracer.so"));
@@ -15,6 +18,8 @@ const LAUNCHER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/launcher"));
 
 /// Leaves room for the rest of a socket's address.
 const LONGEST_PARENT: usize = 80;
+/// Since glibc 2.33.
+const NAME_OPTION: &str = "--argv0";
 
 pub struct Folder {
     pub launcher: PathBuf,
@@ -54,6 +59,37 @@ fn write(path: PathBuf, bytes: &[u8]) -> io::Result<PathBuf> {
     open_to_all(&path).map(|()| path)
 }
 
+/// A sysroot's C library works only with its own dynamic linker, which is then run as the program.
+fn loader_of_sysroot(target: &Target) -> Option<&Image> {
+    let name = Path::new(target.input.interpreter()?).file_name()?.to_str();
+    let loader = target.search_order().find(|image| image.soname() == name);
+    loader.filter(|_| target.images().any(|image| image.installed_path().is_some()))
+}
+
+fn loader_arguments(target: &Target, loader: &Image, folder: &Path, input: PathBuf) -> io::Result<Vec<OsString>> {
+    let links = folder.join("lib");
+    fs::create_dir(&links)?;
+    open_to_all(&links)?;
+    let libraries = target.libraries.iter().chain(&target.module_libraries);
+    let named = libraries.map(|library| (library.name.clone(), &library.image));
+    let modules = (target.modules.iter()).map(|image| (TracedFile::name_of(image), image));
+    for (name, image) in named.chain(modules) {
+        if !name.contains('/') && !links.join(&name).exists() {
+            symlink(image.path().canonicalize()?, links.join(name))?;
+        }
+    }
+    // The C library opens more of its own files, which lie beside the dynamic linker.
+    let mut search = links.into_os_string();
+    search.push(":");
+    search.push(loader.path().canonicalize()?.with_file_name(""));
+    let mut arguments = vec!["--library-path".into(), search];
+    if loader.bytes().windows(NAME_OPTION.len()).any(|text| text == NAME_OPTION.as_bytes()) {
+        arguments.push(NAME_OPTION.into());
+    }
+    arguments.push(input.into());
+    Ok(arguments)
+}
+
 impl Folder {
     pub fn fill(target: &Target, folder: &Path) -> io::Result<Self> {
         let programs = folder.join("bin");
@@ -71,14 +107,17 @@ impl Folder {
             tracer.display(),
             socket.display()
         );
-        let program = input.canonicalize()?;
-        let fields: [&OsStr; 4] = [
-            dynamorio.as_ref(),
-            options.as_ref(),
-            program.as_ref(),
-            input.as_ref(),
-        ];
-        let fields = fields.map(|field| [field.as_encoded_bytes(), b"\0"].concat());
+        let real = input.canonicalize()?;
+        let (program, arguments) = match loader_of_sysroot(target) {
+            Some(loader) => (
+                loader.path().canonicalize()?,
+                loader_arguments(target, loader, folder, real)?,
+            ),
+            None => (real, Vec::new()),
+        };
+        let fields = [dynamorio.into(), options.into(), program.into(), input.into()];
+        let fields = fields.into_iter().chain(arguments);
+        let fields = Vec::from_iter(fields.map(|f| [f.as_encoded_bytes(), b"\0"].concat()));
         write(folder.join("launch"), &fields.concat())?;
         Ok(Self {
             launcher: write(programs.join(name), LAUNCHER)?,
