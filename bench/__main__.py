@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cpu, exposure, footprint, speed, table
+from bench import audit, cpu, exposure, footprint, speed, table, tracing
 from bench.servers import ApacheTestbed, Testbed, with_own_libraries
 from tests.support import product
 from tests.support.apache import APACHE, WITH_SSL
@@ -19,6 +19,7 @@ from tests.support.processes import SetupError
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
 SCENARIOS += ["apache"]
+SCENARIOS += ["tracing"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -141,6 +142,10 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
         rows += measure_apache(arguments, folder / "apache")
     if "speed" in arguments.scenarios:
         rows += measure_speed(arguments, folder)
+    for scenario in tracing.SCENARIOS if "tracing" in arguments.scenarios else []:
+        progress(f"measuring: tracing {scenario.title}")
+        result = tracing.measure(product.find_harden(), scenario, folder / "tracing")
+        rows += table.tracing_rows(result)
     return rows + audit_rows
 
 

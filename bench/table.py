@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bench import audit
+from bench import audit, tracing
 from bench.cpu import Comparison
 from bench.exposure import Exposure
 from bench.footprint import CONNECTIONS, Cost, FileSize
@@ -17,6 +17,8 @@ MAX_OPEN_SHARE = 0.05
 MAX_AUDIT_RATIO = 1.5
 # The peak varies with which large files the threads happen to hold at once.
 MAX_AUDIT_MEMORY_RATIO = 1.5
+MAX_TRACING_RATIO = 50
+MAX_TRACING_GROWTH = 1.10
 
 MISSED = "MISSED"
 
@@ -55,6 +57,17 @@ def _bytes_row(measure: str, stock: int, hardened: int, limit: float) -> Row:
     ratio = hardened / stock
     sizes = f"{stock / 1000:,.0f} kB", f"{hardened / 1000:,.0f} kB"
     return Row(measure, *sizes, _change(ratio), _change(limit), _verdict(ratio, limit))
+
+
+def tracing_rows(result: tracing.Result) -> list[Row]:
+    ratio = result.traced_seconds / result.native_seconds
+    times = f"{result.native_seconds:.2f} s", f"{result.traced_seconds:.1f} s"
+    target, verdict = f"{MAX_TRACING_RATIO} times", _verdict(ratio, MAX_TRACING_RATIO)
+    memory = f"tracing: peak memory, a run and one {tracing.LONGER} times as long"
+    return [
+        Row(f"tracing: CPU, {result.title}", *times, f"{ratio:.0f} times", target, verdict),
+        _bytes_row(memory, result.short_peak, result.long_peak, MAX_TRACING_GROWTH),
+    ]
 
 
 def memory_row(stock: int, hardened: int) -> Row:

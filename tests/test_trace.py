@@ -147,8 +147,12 @@ class TestValues:
 
     def test_the_first_run_counts_if_the_second_fails(self, trace):
         traced = trace(f"mkdir once || exit; {self.SENDING}", "--secret", "arg:check_password:0:text")
-        assert traced.secret_holders() == {"heap:received"}
-        assert "warning" in traced.said
+        assert traced.secret_holders() == self.HOLDERS
+        assert "make them repeatable" in traced.said
+
+    def test_a_secret_that_changes_between_runs_is_warned_of(self, trace):
+        traced = trace(f"echo $$-QzKvXwJq > key; {self.SENDING}", "--secret", "arg:check_password:0:text")
+        assert "the same throw-away secret" in traced.said
 
 
 class TestPools:

@@ -1,6 +1,5 @@
 // Does what servers do, by the steps in its arguments, and then reads the file `key` in `keep`.
 // Build: cc confined.c. A trace must see that after every step.
-#define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>

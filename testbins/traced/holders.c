@@ -1,7 +1,6 @@
 // Puts the secret from the file `key` into the kind of memory that its argument names.
 // Build: cc holders.c -pthread; also with -static, -static-pie or -no-pie.
 // tests/test_trace.py says what a trace of each case must show.
-#define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
 #include <setjmp.h>

@@ -224,6 +224,7 @@ DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     notes = store_reserve(MOST_INSTRUCTIONS * sizeof *notes);
     facts_start(argv[1]);
     files_start();
+    survive_start();
     layout_start();
     values_start();
     instrument_start();

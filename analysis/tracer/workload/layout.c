@@ -141,10 +141,10 @@ struct object *layout_add(enum level level, struct object object) {
     return place(&object);
 }
 
-void layout_each(void (*visit)(struct object *object)) {
+void layout_each(void (*visit)(struct object *object, void *data), void *data) {
     for (uint32_t id = 1; id < object_count; id++)
         if (objects[id].serial)
-            visit(&objects[id]);
+            visit(&objects[id], data);
 }
 
 static void describe(struct object *object, uintptr_t low, uintptr_t high, struct spot *spot) {

@@ -52,7 +52,7 @@ void layout_remove(enum level level, uintptr_t start, uintptr_t end);
 // The same for one object, but its contents live on elsewhere.
 void layout_move_away(struct object *object);
 struct object *layout_object(enum level level, uintptr_t address);
-void layout_each(void (*visit)(struct object *object));
+void layout_each(void (*visit)(struct object *object, void *data), void *data);
 
 void layout_find(struct task *task, uintptr_t address, struct spot *spot);
 

@@ -185,13 +185,14 @@ void marks_release_object(struct object *object, uintptr_t start, uintptr_t end)
     tags_fill(start, end, 0);
 }
 
-static void finish_object(struct object *object) {
+static void finish_object(struct object *object, void *unused) {
+    (void)unused;
     mark_left(object->holder, object->base, greater(object->start, object->lowest_secret),
               lesser(object->end, object->highest_secret));
 }
 
 void marks_finish(void) {
-    layout_each(finish_object);
+    layout_each(finish_object, NULL);
     for (struct task *task = tasks; task; task = task->next)
         for (struct activation *frame = task->stack; task->code && frame <= task->top; frame++)
             mark_left(holder_of_frame(frame), 0, frame->lowest_secret, frame->saved);

@@ -69,9 +69,9 @@ void memory_touch(struct task *task, struct instruction *at, uintptr_t address, 
 // strings that they were given count as touched.
 static void touch_strings(struct task *task, const struct access *access, uintptr_t address) {
     for (int i = 0; i < 2; i++) {
-        uintptr_t string = task->strings[i];
+        uintptr_t string = task->top->strings[i];
         if (string && (i == 0 || string - address < access->size)) {
-            task->strings[i] = 0;
+            task->top->strings[i] = 0;
             memory_touch(task, access->at, string, 1, false);
         }
     }

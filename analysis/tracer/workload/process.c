@@ -2,6 +2,7 @@
 
 #include "facts.h"
 #include "marks.h"
+#include "survive.h"
 #include "values.h"
 
 #include <elf.h>
@@ -128,6 +129,7 @@ static void add_variable(const char *text) {
 static void add_start_data(struct task *task, const uint64_t *stack) {
     const char *const *arguments = (const char *const *)stack + 1;
     const char *const *environment = arguments + stack[0] + 1;
+    survive_keep_environment(environment);
     for (const char *const *variable = environment; *variable; variable++)
         add_variable(*variable);
     for (const char *const *argument = arguments; *argument; argument++)

@@ -79,8 +79,8 @@ static void run_ending(struct task *task, const struct code *code, const uint64_
         return;
     if (code->ending == ENDS_IN_CALL)
         run_call(task, code, recorded);
-    task->strings[0] = recorded[RECORDED_ARGUMENTS];
-    task->strings[1] = recorded[RECORDED_ARGUMENTS + 1];
+    task->top->strings[0] = recorded[RECORDED_ARGUMENTS];
+    task->top->strings[1] = recorded[RECORDED_ARGUMENTS + 1];
     if (code->picks) {
         task->top->is_picked = true;
         stack_settle(task);

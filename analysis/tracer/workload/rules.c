@@ -33,7 +33,7 @@ static void make_secret(struct task *task, const struct hook *hook, uintptr_t st
         return;
     FACT(FACT_READ, hook->expected);
     if (hook->action == ACTION_SECRET && !tags_union(start, start + size))
-        values_offer(start, size);
+        values_offer(task, start, size);
     memory_fill(task, start, size, COPY_TAGS);
 }
 

@@ -7,8 +7,32 @@
 #include <fcntl.h>
 #include <linux/prctl.h>
 #include <linux/seccomp.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
+
+// Exported, but in no header.
+void dynamorio_set_envp(char **variables);
+
+enum { MOST_DESCRIPTORS = 1 << 20 };
+
+static uint64_t descriptor_limit;
+
+void survive_start(void) {
+    struct rlimit limit = {0, MOST_DESCRIPTORS};
+    SYSTEM_CALL(prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
+    descriptor_limit = limit.rlim_max < MOST_DESCRIPTORS ? limit.rlim_max : MOST_DESCRIPTORS;
+}
+
+// DynamoRIO reads the list again at each fork and exec, and ld.so moves it if run as a program.
+void survive_keep_environment(const char *const *variables) {
+    size_t count = 0;
+    while (variables[count])
+        count++;
+    char **copy = store_take((count + 1) * sizeof *copy);
+    memcpy(copy, variables, count * sizeof *copy);
+    dynamorio_set_envp(copy);
+}
 
 // The tracer needs much address space, and more time than the program would.
 static bool would_end_tracer(uint64_t resource) {
@@ -46,6 +70,10 @@ bool survive_before(struct task *task, void *context, int number) {
         dr_syscall_set_result(context, 0);
         return false;
     }
+    // DynamoRIO goes through the whole range, and never ends if that is the usual endless one.
+    if (number == SYS_close_range && (uint32_t)argument[1] > descriptor_limit &&
+        (uint32_t)argument[0] <= descriptor_limit)
+        dr_syscall_set_param(context, 1, descriptor_limit);
     // Other programs run untraced.
     int path = number == SYS_execveat;
     if (is_exec(number) &&
@@ -56,7 +84,7 @@ bool survive_before(struct task *task, void *context, int number) {
 }
 
 void survive_after(const struct task *task, void *context, int number) {
-    if (!is_exec(number))
+    if (!is_exec(number) && number != SYS_close_range)
         return;
     dr_mcontext_t state = {.size = sizeof state, .flags = DR_MC_INTEGER | DR_MC_CONTROL};
     dr_get_mcontext(context, &state);

@@ -92,6 +92,7 @@ struct activation {
     uint64_t accesses;
     uint64_t far_stores;
     uint64_t arguments[WATCHED_ARGUMENTS];
+    uintptr_t strings[2]; // What a string function would have been given, until it is touched.
     unsigned reached; // One more than the depth of the frame last reported as reached from here.
     bool call_is_own;
     bool is_picked;
@@ -130,7 +131,6 @@ struct task {
     struct visit *visit;
     struct visit *leading; // It ended in an indirect branch, whose target has not run yet.
     struct instruction *leading_at;
-    uintptr_t strings[2]; // What a string function would have been given, until it is touched.
 
     bool in_allocator;
     const struct hook *in_pool; // The outermost of the pools' allocators that is running.

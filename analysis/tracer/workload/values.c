@@ -7,7 +7,8 @@
 #include <emmintrin.h>
 #include <string.h>
 
-enum { MOST_VALUES = 256, FEWEST_DIFFERENT = 4, PAGE = 4096, RECENT_INPUT = 1 << 16 };
+enum { MOST_VALUES = 256, MOST_OFFERS = 64, FEWEST_DIFFERENT = 4, PAGE = 4096, RECENT_INPUT = 1 << 16 };
+enum { LARGEST_SEARCHED = 16 << 20 };
 
 static struct known {
     uint8_t bytes[LONGEST_VALUE];
@@ -171,9 +172,16 @@ static bool came_from_outside(const uint8_t *bytes, size_t size) {
     return printable == size;
 }
 
-void values_offer(uintptr_t start, size_t size) {
+static void search_object(struct object *object, void *task) {
+    // The tracer's own file counts as one of the C library's.
+    bool is_system = object->image && config.images[object->image].role == ROLE_SYSTEM;
+    if (!is_system && !object->is_read_only && object->end - object->start <= LARGEST_SEARCHED)
+        values_search(task, object->start, object->end);
+}
+
+void values_offer(struct task *task, uintptr_t start, size_t size) {
     uint8_t bytes[LONGEST_VALUE];
-    if (size > LONGEST_VALUE || offered.used >= MOST_VALUES ||
+    if (size > LONGEST_VALUE || offered.used >= MOST_OFFERS ||
         !dr_safe_read((void *)start, size, bytes, NULL) || !is_telling(bytes, size))
         return;
     uint64_t hash = 0;
@@ -182,8 +190,12 @@ void values_offer(uintptr_t start, size_t size) {
     if (map_has(&offered, hash))
         return;
     *map_at(&offered, hash) = true;
-    if (came_from_outside(bytes, size)) {
-        fact_begin(FACT_VALUE);
-        fact_bytes(bytes, size);
-    }
+    if (!came_from_outside(bytes, size))
+        return;
+    fact_begin(FACT_VALUE);
+    fact_bytes(bytes, size);
+    values_add(bytes, size, NULL);
+    layout_each(search_object, task);
+    if (task->stack->slot - task->stack_pointer <= LARGEST_SEARCHED)
+        values_search(task, task->stack_pointer, task->stack->slot);
 }

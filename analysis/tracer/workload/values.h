@@ -20,5 +20,6 @@ void values_search(struct task *task, uintptr_t start, uintptr_t end);
 // The kernel filled this range.
 void values_note_input(uintptr_t start, size_t size);
 // A function was given this secret, which bore no tag. If it seems to have come from outside,
-// harden is told, so that a second run can follow it from there.
-void values_offer(uintptr_t start, size_t size);
+// its copies in this process are looked for, and harden is told, so that a second run can follow it
+// from where it enters.
+void values_offer(struct task *task, uintptr_t start, size_t size);

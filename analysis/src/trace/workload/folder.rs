@@ -63,10 +63,19 @@ fn write(path: PathBuf, bytes: &[u8]) -> io::Result<PathBuf> {
 fn loader_of_sysroot(target: &Target) -> Option<&Image> {
     let name = Path::new(target.input.interpreter()?).file_name()?.to_str();
     let loader = target.search_order().find(|image| image.soname() == name);
-    loader.filter(|_| target.images().any(|image| image.installed_path().is_some()))
+    loader.filter(|_| {
+        target
+            .images()
+            .any(|image| image.installed_path().is_some())
+    })
 }
 
-fn loader_arguments(target: &Target, loader: &Image, folder: &Path, input: PathBuf) -> io::Result<Vec<OsString>> {
+fn loader_arguments(
+    target: &Target,
+    loader: &Image,
+    folder: &Path,
+    input: PathBuf,
+) -> io::Result<Vec<OsString>> {
     let links = folder.join("lib");
     fs::create_dir(&links)?;
     open_to_all(&links)?;
@@ -83,7 +92,11 @@ fn loader_arguments(target: &Target, loader: &Image, folder: &Path, input: PathB
     search.push(":");
     search.push(loader.path().canonicalize()?.with_file_name(""));
     let mut arguments = vec!["--library-path".into(), search];
-    if loader.bytes().windows(NAME_OPTION.len()).any(|text| text == NAME_OPTION.as_bytes()) {
+    if loader
+        .bytes()
+        .windows(NAME_OPTION.len())
+        .any(|text| text == NAME_OPTION.as_bytes())
+    {
         arguments.push(NAME_OPTION.into());
     }
     arguments.push(input.into());
@@ -115,7 +128,12 @@ impl Folder {
             ),
             None => (real, Vec::new()),
         };
-        let fields = [dynamorio.into(), options.into(), program.into(), input.into()];
+        let fields = [
+            dynamorio.into(),
+            options.into(),
+            program.into(),
+            input.into(),
+        ];
         let fields = fields.into_iter().chain(arguments);
         let fields = Vec::from_iter(fields.map(|f| [f.as_encoded_bytes(), b"\0"].concat()));
         write(folder.join("launch"), &fields.concat())?;

@@ -82,6 +82,11 @@ impl Request {
         })
     }
 
+    /// The options are the tracer's first sources, and the models' rules are the next.
+    fn source_of_values(&self) -> usize {
+        self.specs.len() + 1
+    }
+
     fn texts(&self, is_public: bool) -> BTreeSet<String> {
         let specs = self.specs.iter().filter(|spec| spec.is_public == is_public);
         specs.map(|spec| spec.text.clone()).collect()
@@ -180,7 +185,7 @@ impl Recorder<'_> {
         }
         let mut entries = sources::Entries {
             out: &mut out,
-            number: specs.len(),
+            number: self.request.source_of_values(),
             is_public: false,
         };
         leads
@@ -249,6 +254,12 @@ impl Recorder<'_> {
         let Some(last) = last else {
             return assemble(first, &self.images);
         };
+        if !leads.values.is_empty() && !last.read.contains(&self.request.source_of_values()) {
+            (self.notify)(Notice::Warning(
+                "a secret that comes from outside was another in the second run, so copies of it \
+                 in other processes may stay unprotected; use the same throw-away secret each time",
+            ));
+        }
         // What the first run saw in an arena lay in its pieces.
         let is_arena = |holder: &_| last.arenas.iter().any(|arena| overlaps(arena, holder));
         first.workload.holders.retain(|holder, _| !is_arena(holder));
