@@ -89,7 +89,11 @@ class TestHolders:
             ("{} global", "symbol:global_other", {"global:global_other"}),
             ("{} frame", "arg:read_file:1:32", {"frame:frame"}),
             ("{} heap", "file:*/../[j-l]?y", {"heap:secret_block"}),
-            ("PASSWORD=hunter2 {} environment", "env:PASSWORD", {"environment:PASSWORD", "heap:environment"}),
+            (
+                "PASSWORD=hunter2 {} environment",
+                "env:PASSWORD",
+                {"environment:PASSWORD", "heap:environment"},
+            ),
             ("mv key real; ln -s real key; {} heap", "file:key", {"heap:secret_block"}),
         ],
     )
@@ -99,7 +103,9 @@ class TestHolders:
 
     def test_who_touched_what(self, trace):
         traced = trace("{} frame")
-        assert {touch[:3] for touch in traced.touches("frame:frame")} == {("read_file", "frame", "main")}
+        assert {touch[:3] for touch in traced.touches("frame:frame")} == {
+            ("read_file", "frame", "main")
+        }
         assert {("read_file", "frame"), ("frame", "frame")} <= traced.pairs("reaches")
         assert ("frame", "main") in traced.pairs("calls")
         assert ("main", "frame") in traced.pairs("indirect")
@@ -146,12 +152,16 @@ class TestValues:
         assert KEY not in traced.path.read_text()
 
     def test_the_first_run_counts_if_the_second_fails(self, trace):
-        traced = trace(f"mkdir once || exit; {self.SENDING}", "--secret", "arg:check_password:0:text")
+        traced = trace(
+            f"mkdir once || exit; {self.SENDING}", "--secret", "arg:check_password:0:text"
+        )
         assert traced.secret_holders() == self.HOLDERS
         assert "make them repeatable" in traced.said
 
     def test_a_secret_that_changes_between_runs_is_warned_of(self, trace):
-        traced = trace(f"echo $$-QzKvXwJq > key; {self.SENDING}", "--secret", "arg:check_password:0:text")
+        traced = trace(
+            f"echo $$-QzKvXwJq > key; {self.SENDING}", "--secret", "arg:check_password:0:text"
+        )
         assert "the same throw-away secret" in traced.said
 
 
@@ -238,7 +248,9 @@ class TestMistakes:
     )
     def test_an_error_says_what_is_wrong(self, harden, programs, folder, command, spec, words):
         (folder / "profile.json").write_text("earlier")
-        result = tracing.attempt(harden, programs("holders"), folder, "--run", command, "--secret", spec)
+        result = tracing.attempt(
+            harden, programs("holders"), folder, "--run", command, "--secret", spec
+        )
         assert result.returncode == 2
         assert [word for word in words if word not in result.stderr] == []
         assert (folder / "profile.json").read_text() == "earlier"

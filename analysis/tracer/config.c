@@ -163,7 +163,8 @@ bool config_has_hook(unsigned image, uint64_t offset) {
 size_t config_text_length(uintptr_t address) {
     size_t length = 0;
     char byte;
-    while (length < LARGEST_OUTPUT && dr_safe_read((void *)(address + length), 1, &byte, NULL) && byte)
+    while (length < LARGEST_OUTPUT && dr_safe_read((void *)(address + length), 1, &byte, NULL) &&
+           byte)
         length++;
     return length;
 }

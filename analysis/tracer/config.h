@@ -40,12 +40,12 @@ enum action {
     ACTION_WIPE,          // The library wipes the object at `pointer`.
     ACTION_CONNECTION,    // Like ACTION_PUBLIC, but the bytes become connection secrets.
     // The rest are for workloads. Of the first two, `expected` is the source's number.
-    ACTION_SECRET,         // On entry, `length` bytes at `pointer` are secret.
-    ACTION_SECRET_WRITTEN, // They are on return.
+    ACTION_SECRET,          // On entry, `length` bytes at `pointer` are secret.
+    ACTION_SECRET_WRITTEN,  // They are on return.
     ACTION_PUBLIC_ARGUMENT, // They are public on entry and on return.
-    ACTION_PRINT, // `length` times `extra` bytes go to the stream in argument `expected`.
-    ACTION_BUFFER, // It allocates the buffer of the stream in its first argument.
-    ACTION_POOL, // It hands out `length` bytes of an arena.
+    ACTION_PRINT,           // `length` times `extra` bytes go to the stream in argument `expected`.
+    ACTION_BUFFER,          // It allocates the buffer of the stream in its first argument.
+    ACTION_POOL,            // It hands out `length` bytes of an arena.
     ACTION_RESOLVE, // It is an IFUNC resolver, and the next hook is for the function that it picks.
 };
 
@@ -82,7 +82,8 @@ struct config {
 
 extern struct config config;
 
-// A configuration is a sequence of fields, each ended by a zero byte, so that paths need no quoting.
+// A configuration is a sequence of fields, each ended by a zero byte, so that paths need no
+// quoting.
 struct fields {
     const char *next;
     const char *end;

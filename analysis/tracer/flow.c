@@ -222,7 +222,8 @@ bool flow_describe(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECOR
     } else if (opcode == OP_vzeroupper || opcode == OP_vzeroall) {
         flow->kind = opcode == OP_vzeroupper ? FLOW_CLEAR_UPPER : FLOW_CLEAR_VECTORS;
     } else if (flow_is_one_of(opcode, vector_saves) || flow_is_one_of(opcode, vector_restores)) {
-        flow->kind = flow_is_one_of(opcode, vector_saves) ? FLOW_SAVE_VECTORS : FLOW_RESTORE_VECTORS;
+        flow->kind =
+            flow_is_one_of(opcode, vector_saves) ? FLOW_SAVE_VECTORS : FLOW_RESTORE_VECTORS;
         flow->wide = instr_is_xsave(instr) || instr_is_xrstor(instr);
         record(flow, recorded, memory_operand(instr));
     } else {

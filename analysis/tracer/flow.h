@@ -20,7 +20,9 @@ enum { MOST_INPUTS = 5, MOST_OUTPUTS = 4, MOST_RECORDED = 5, IN_REGISTER = 0xff 
 
 // A buffer holds this many blocks of at most BLOCK_INSTRUCTIONS.
 enum { BUFFERED_BLOCKS = 512, BLOCK_INSTRUCTIONS = 256, RECORD_HEADER = 2 };
-enum { BUFFER_WORDS = (BUFFERED_BLOCKS + 1) * (RECORD_HEADER + BLOCK_INSTRUCTIONS * MOST_RECORDED) };
+enum {
+    BUFFER_WORDS = (BUFFERED_BLOCKS + 1) * (RECORD_HEADER + BLOCK_INSTRUCTIONS * MOST_RECORDED)
+};
 
 struct operand {
     uint8_t record; // Which recorded address, or IN_REGISTER.
@@ -36,7 +38,7 @@ struct flow {
     uint8_t input_count;
     uint8_t output_count;
     uint8_t recorded;
-    bool wide; // Some operand is larger than 8 bytes.
+    bool wide;      // Some operand is larger than 8 bytes.
     uint8_t traits; // For the observer.
     struct operand inputs[MOST_INPUTS];
     struct operand outputs[MOST_OUTPUTS];

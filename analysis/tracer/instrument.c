@@ -89,8 +89,7 @@ static void open_record(struct cursor at, struct block *block, uintptr_t name) {
     instrlist_meta_preinsert(at.code, at.before, end);
     EMIT(at, mov_ld, RCX, SLOT(next_record));
     EMIT(at, mov_st, OPND_CREATE_MEM32(DR_REG_RCX, 0), OPND_CREATE_INT32((int)name));
-    EMIT(at, mov_st, OPND_CREATE_MEM32(DR_REG_RCX, 4),
-         OPND_CREATE_INT32((int)(name >> 32)));
+    EMIT(at, mov_st, OPND_CREATE_MEM32(DR_REG_RCX, 4), OPND_CREATE_INT32((int)(name >> 32)));
     EMIT(at, mov_st, OPND_CREATE_MEMPTR(DR_REG_RCX, 8), opnd_create_reg(DR_REG_RSP));
     EMIT(at, lea, RCX, sum(DR_REG_RCX, DR_REG_NULL, (int)(8 * block->record_size)));
     EMIT(at, mov_st, SLOT(next_record), RCX);
@@ -156,7 +155,8 @@ static unsigned cut_block(void *context, instrlist_t *code) {
     unsigned count = 0;
     instr_t *instr = instrlist_first(code);
     for (; instr && count < BLOCK_INSTRUCTIONS; instr = instr_get_next(instr), count++)
-        if (count && (is_atomic(instr) || flow_is_scattered(instr) || observer_ends_block(instr_get_prev(instr))))
+        if (count && (is_atomic(instr) || flow_is_scattered(instr) ||
+                      observer_ends_block(instr_get_prev(instr))))
             break;
     while (instr) {
         instr_t *next = instr_get_next(instr);

@@ -36,8 +36,7 @@ static void move_vectors(struct thread *thread, uintptr_t area, bool extended, b
     }
 }
 
-void special_run(struct thread *thread, const struct flow *flow,
-                          const uint64_t *addresses) {
+void special_run(struct thread *thread, const struct flow *flow, const uint64_t *addresses) {
     if (flow->kind == FLOW_COPY_RANGE || flow->kind == FLOW_FILL_RANGE) {
         run_range(thread, flow, addresses);
     } else if (flow->kind == FLOW_SAVE_VECTORS || flow->kind == FLOW_RESTORE_VECTORS) {
@@ -95,7 +94,7 @@ static void run_gather(struct thread *thread, struct instruction *at, instr_t *i
 }
 
 void special_scattered(struct thread *thread, struct instruction *at, instr_t *instr,
-                         dr_mcontext_t *state) {
+                       dr_mcontext_t *state) {
     if (instr_is_gather(instr)) {
         run_gather(thread, at, instr, state);
         return;

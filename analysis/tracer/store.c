@@ -14,7 +14,8 @@ void fail(const char *cause) {
 
 // DynamoRIO's allocators commit what they map, so sparse regions come from the kernel directly.
 void *store_reserve(size_t size) {
-    void *result = (void *)SYSTEM_CALL(mmap, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
+    void *result = (void *)SYSTEM_CALL(mmap, 0, size, PROT_READ | PROT_WRITE,
+                                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
     if ((uintptr_t)result >= (uintptr_t)-HIGHEST_ERRNO)
         fail("out of address space for shadow memory; lift `ulimit -v`");
     return result;

@@ -184,7 +184,8 @@ static const struct {
     const char *name;
     void (*run)(void);
 } cases[] = {
-#define CASE(name) {#name, name}
+#define CASE(name)                                                                                 \
+    { #name, name }
     CASE(heap),   CASE(frame),     CASE(global),      CASE(thread),     CASE(mapping),
     CASE(stream), CASE(input),     CASE(environment), CASE(random_key), CASE(named),
     CASE(grown),  CASE(looked_up), CASE(sent),        CASE(kept),       CASE(leaked),

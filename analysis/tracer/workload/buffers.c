@@ -13,7 +13,7 @@ struct buffer {
     enum { NONE, TEXT, FIXED, COUNTED, BY_RESULT } extent;
     uint8_t argument;
     bool is_filled;
-    uint16_t size;  // Of the whole if it is FIXED, and otherwise of an element.
+    uint16_t size; // Of the whole if it is FIXED, and otherwise of an element.
     uint8_t count; // The argument that counts the elements.
 };
 
@@ -77,7 +77,8 @@ static const struct buffer buffers[SYSTEM_CALLS][MOST_BUFFERS] = {
 static size_t size_of(const struct buffer *buffer, const uint64_t *arguments) {
     if (buffer->extent == TEXT)
         return config_text_length(arguments[buffer->argument]) + 1;
-    return buffer->size * (buffer->extent == FIXED ? 1 : (size_t)(uint32_t)arguments[buffer->count]);
+    return buffer->size *
+           (buffer->extent == FIXED ? 1 : (size_t)(uint32_t)arguments[buffer->count]);
 }
 
 void buffers_touch(struct task *task, int number) {

@@ -143,7 +143,10 @@ static unsigned part_size(unsigned size, unsigned offset) {
 }
 
 static void load_part(enum reg to, unsigned size, enum reg base, size_t offset) {
-    emit_memory(hot, size == 1 ? LOAD_BYTE : size == 2 ? LOAD_TWO_BYTES : LOAD,
+    emit_memory(hot,
+                size == 1   ? LOAD_BYTE
+                : size == 2 ? LOAD_TWO_BYTES
+                            : LOAD,
                 size == 8 ? 8 : 4, to, base, offset);
 }
 

@@ -139,7 +139,8 @@ static void describe_ending(struct code *code, instr_t *last) {
     if (instr_is_mbr(last) && !instr_is_return(last) && opnd_is_rel_addr(instr_get_target(last))) {
         unsigned image = code->last->image;
         uintptr_t slot = (uintptr_t)opnd_get_addr(instr_get_target(last));
-        code->picks = spans_hold(settings.images[image].picked, slot - config.images[image].bias) || (code->is_stub && settings.images[image].is_static);
+        code->picks = spans_hold(settings.images[image].picked, slot - config.images[image].bias) ||
+                      (code->is_stub && settings.images[image].is_static);
     }
 }
 

@@ -31,8 +31,9 @@ static struct identity identify(int folder, const char *path) {
         .numbers = {(uint64_t)status.stx_dev_major << 32 | status.stx_dev_minor, status.stx_ino,
                     status.stx_mask & STATX_BTIME ? birth : 0},
         .type = status.stx_mode & S_IFMT,
-        .is_random = S_ISCHR(status.stx_mode) && status.stx_rdev_major == MEMORY_DEVICES &&
-                     (status.stx_rdev_minor == RANDOM || status.stx_rdev_minor == UNBLOCKED_RANDOM)};
+        .is_random =
+            S_ISCHR(status.stx_mode) && status.stx_rdev_major == MEMORY_DEVICES &&
+            (status.stx_rdev_minor == RANDOM || status.stx_rdev_minor == UNBLOCKED_RANDOM)};
 }
 
 static bool is_same(const struct identity *identity, const uint64_t *numbers) {
@@ -44,7 +45,7 @@ void files_start(void) {
     standard_input = identify(0, "");
     program = identify(AT_FDCWD, config.images[1].path);
     EACH_SOURCE(source)
-        has_globs |= source->kind == SOURCE_GLOB;
+    has_globs |= source->kind == SOURCE_GLOB;
 }
 
 // As harden would name it, from outside any changed root. Returns the length.
@@ -130,8 +131,8 @@ void files_were_read(int file) {
 struct source *files_random_source(void) {
     struct source *found = NULL;
     EACH_SOURCE(source)
-        if (source->kind == SOURCE_RANDOM && (!found || source->is_public))
-            found = source;
+    if (source->kind == SOURCE_RANDOM && (!found || source->is_public))
+        found = source;
     return found;
 }
 

@@ -41,7 +41,7 @@ struct ranges {
 struct holder {
     uint32_t id;
     uint8_t kind;
-    uint8_t marks; // A bit for each.
+    uint8_t marks;         // A bit for each.
     struct ranges *marked; // For variables, in place of `marks`: a set for each mark.
     unsigned word_count;
     uint64_t words[];

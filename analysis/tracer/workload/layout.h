@@ -17,7 +17,8 @@ struct object {
     bool is_read_only;
     bool is_stream_buffer;
     const struct hook *pool; // That handed it out.
-    bool is_stale;           // A piece that held data when it was handed out, and is still unwritten.
+    uint64_t read_in_call;   // The latest call of its allocator that read it.
+    bool is_stale; // A piece that held data when it was handed out, and is still unwritten.
 
     uint64_t serial; // Changes when it ends, or another object is put inside.
     uintptr_t lowest_secret;

@@ -3,6 +3,7 @@
 #include "../shadow.h"
 #include "../system.h"
 #include "../words.h"
+#include "pools.h"
 
 #include <sys/mman.h>
 
@@ -112,6 +113,7 @@ void marks_remember(const struct spot *spot, uintptr_t start, uintptr_t end) {
 
 void marks_gained(const struct spot *spot, uintptr_t start, uintptr_t end, uint8_t tags) {
     marks_remember(spot, start, end);
+    pools_check_overrun(spot, start);
     if (!spot->holder)
         return;
     if (spot->frame)

@@ -17,9 +17,8 @@ static const uint64_t constant;
 // A function's work in its own frame is no touch, and neither is the C library's in its own.
 static bool is_local(const struct task *task, const struct spot *spot) {
     const struct activation *frame = spot->frame;
-    return spot->task == task &&
-           (frame == task->top ||
-            (!frame->place && !task->visit->is_own && frame->context == task->top->context));
+    return spot->task == task && (frame == task->top || (!frame->place && !task->visit->is_own &&
+                                                         frame->context == task->top->context));
 }
 
 static bool is_worth_reporting(const struct task *task, const struct object *object) {
@@ -33,8 +32,8 @@ static bool is_worth_reporting(const struct task *task, const struct object *obj
 // Narrows the spot to what this touch is known to cover.
 static void touch_spot(struct task *task, struct instruction *at, struct spot *spot,
                        uintptr_t start, uintptr_t end) {
-    if (task->in_allocator || (spot->frame ? is_local(task, spot)
-                                           : !is_worth_reporting(task, spot->object)))
+    if (task->in_allocator ||
+        (spot->frame ? is_local(task, spot) : !is_worth_reporting(task, spot->object)))
         return;
     if (spot->frame && spot->task == task)
         stack_note_reach(task, spot->frame);
@@ -198,7 +197,7 @@ void memory_declassify(struct task *task, uintptr_t address, size_t size) {
     uintptr_t end = address + size;
     if (tags_union(address, end))
         EACH_SPOT(task, spot, start, stop, address, end)
-            marks_sent(&spot, start, stop);
+    marks_sent(&spot, start, stop);
 }
 
 void memory_send(struct task *task, uint32_t touch, uintptr_t address, size_t size, int file) {

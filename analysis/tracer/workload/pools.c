@@ -1,5 +1,6 @@
 #include "pools.h"
 
+#include "../shadow.h"
 #include "facts.h"
 #include "marks.h"
 
@@ -102,10 +103,12 @@ void pools_handed_out(struct task *task, const struct hook *hook, uintptr_t star
     if (!start || !size || size > LARGEST_PIECE)
         return;
     struct object *old = layout_object(LEVEL_PIECE, start);
-    bool came_from_inner = old && old->start == start && old->pool != hook &&
-                           old->serial > task->serial_at_pool_entry;
+    bool came_from_inner =
+        old && old->start == start && old->pool != hook && old->serial > task->serial_at_pool_entry;
     if (came_from_inner)
         return;
+    if (old && old->read_in_call == task->serial_at_pool_entry)
+        rule_out(hook);
     layout_remove(LEVEL_PIECE, start, start + size);
     struct spot spot;
     layout_find(task, start, &spot);
@@ -131,12 +134,23 @@ void pools_handed_out(struct task *task, const struct hook *hook, uintptr_t star
                                             .is_stale = holds_data(start, size)});
 }
 
-// A piece must work as well anywhere else. It does not if the allocator reads it again, as with a
-// free list, if it comes with contents, as from a parser, or if it is used together with the next.
+// A piece must work as well anywhere else. It does not if the allocator reads it to hand it out
+// again, as with a free list, if it comes with contents, as from a parser, or if it is used
+// together with the next.
 void pools_check_access(const struct task *task, struct object *piece, uintptr_t start,
                         uintptr_t end, bool stores) {
-    bool is_reread = !stores && (piece->is_stale || task->in_pool == piece->pool);
-    if (is_reread || start < piece->start || end > piece->end)
+    if (!stores && task->in_pool)
+        piece->read_in_call = task->serial_at_pool_entry;
+    if ((!stores && piece->is_stale) || start < piece->start || end > piece->end)
         rule_out(piece->pool);
     piece->is_stale = false;
+}
+
+// So it is with an allocator that multiplies two arguments, of which one was taken for the size.
+void pools_check_overrun(const struct spot *spot, uintptr_t start) {
+    if (!spot->object || !spot->object->has_inner || start != spot->low || !*shadow_tags(start - 1))
+        return;
+    const struct object *piece = layout_object(LEVEL_PIECE, start - 1);
+    if (piece)
+        rule_out(piece->pool);
 }

@@ -11,3 +11,5 @@ void pools_watch_result(struct task *task, uintptr_t result);
 void pools_handed_out(struct task *task, const struct hook *hook, uintptr_t start, size_t size);
 void pools_check_access(const struct task *task, struct object *piece, uintptr_t start,
                         uintptr_t end, bool stores);
+// A secret is stored at `start`, which must not continue one in a piece.
+void pools_check_overrun(const struct spot *spot, uintptr_t start);

@@ -44,8 +44,8 @@ static uintptr_t writable_start(const struct image *image) {
     uintptr_t start = image->end - image->bias;
     dr_safe_read((void *)image->start, sizeof header, &header, NULL);
     const Elf64_Phdr *segments = (const Elf64_Phdr *)(image->start + header.e_phoff);
-    for (int i = 0; i < header.e_phnum && dr_safe_read(segments + i, sizeof segment, &segment, NULL);
-         i++) {
+    for (int i = 0;
+         i < header.e_phnum && dr_safe_read(segments + i, sizeof segment, &segment, NULL); i++) {
         if (segment.p_type == PT_LOAD && segment.p_flags & PF_W && segment.p_vaddr < start)
             start = segment.p_vaddr;
         if (segment.p_type == PT_GNU_RELRO)
@@ -101,9 +101,9 @@ void process_image_unloaded(const module_data_t *module) {
 static struct source *source_of_variable(const char *text, size_t length) {
     struct source *found = NULL;
     EACH_SOURCE(source)
-        if (source->kind == SOURCE_ENVIRONMENT && strlen(source->text) == length &&
-            !strncmp(source->text, text, length) && (!found || source->is_public))
-            found = source;
+    if (source->kind == SOURCE_ENVIRONMENT && strlen(source->text) == length &&
+        !strncmp(source->text, text, length) && (!found || source->is_public))
+        found = source;
     return found;
 }
 
@@ -115,11 +115,11 @@ static void add_variable(const char *text) {
     if (text[length] != '=' || !text[length + 1])
         return;
     const char *value = text + length + 1;
-    struct object *object =
-        layout_add(LEVEL_BLOCK, (struct object){.start = (uintptr_t)value,
-                                                .end = (uintptr_t)value + strlen(value),
-                                                .holder = holder_find(HOLDER_ENVIRONMENT, name, length),
-                                                .source = source_of_variable(text, length)});
+    struct object *object = layout_add(
+        LEVEL_BLOCK, (struct object){.start = (uintptr_t)value,
+                                     .end = (uintptr_t)value + strlen(value),
+                                     .holder = holder_find(HOLDER_ENVIRONMENT, name, length),
+                                     .source = source_of_variable(text, length)});
     add_secret(object);
     if (object->source && !object->source->is_public)
         values_add((const uint8_t *)value, strlen(value), object->source);

@@ -2,9 +2,9 @@
 
 #include "compile.h"
 #include "facts.h"
+#include "holders.h"
 #include "pools.h"
 #include "process.h"
-#include "holders.h"
 #include "values.h"
 
 enum { BATCHES_PER_FLUSH = 4096 };

@@ -73,8 +73,9 @@ static bool is_excepted(const struct task *task, const struct hook *hook) {
         return false;
     // What a library hands to itself stays in its own domain.
     bool makes_secret = hook->action == ACTION_SECRET || hook->action == ACTION_SECRET_WRITTEN;
-    return makes_secret && hook->except_from ? call->role == ROLE_DOMAIN
-                                             : hook->except_from && call->image == hook->except_from;
+    return makes_secret && hook->except_from
+               ? call->role == ROLE_DOMAIN
+               : hook->except_from && call->image == hook->except_from;
 }
 
 // Returns whether the call's return matters.
@@ -107,7 +108,7 @@ static bool enter(struct task *task, struct awaited *call) {
     case ACTION_POOL:
         if (!task->in_pool) {
             task->in_pool = hook;
-            task->serial_at_pool_entry = layout_serial;
+            task->serial_at_pool_entry = ++layout_serial;
         }
         return true;
     default:

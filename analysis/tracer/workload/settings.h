@@ -31,7 +31,7 @@ struct image_settings {
         struct span *next;
     } * stubs;           // The PLT. NULL if the file does not say where that is.
     struct span *picked; // Slots that an IFUNC fills.
-    bool is_static; // Then nothing but an IFUNC gives it a PLT.
+    bool is_static;      // Then nothing but an IFUNC gives it a PLT.
     uint64_t thread_local_id;
     uint64_t thread_local_size;
 };

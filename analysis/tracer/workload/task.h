@@ -133,8 +133,8 @@ struct task {
     struct instruction *leading_at;
 
     bool in_allocator;
-    const struct hook *in_pool; // The outermost of the pools' allocators that is running.
-    uint64_t serial_at_pool_entry;
+    const struct hook *in_pool;    // The outermost of the pools' allocators that is running.
+    uint64_t serial_at_pool_entry; // Also tells its calls apart.
     unsigned awaited_count;
     struct awaited awaited[MOST_PENDING];
 

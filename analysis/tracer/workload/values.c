@@ -7,7 +7,13 @@
 #include <emmintrin.h>
 #include <string.h>
 
-enum { MOST_VALUES = 256, MOST_OFFERS = 64, FEWEST_DIFFERENT = 4, PAGE = 4096, RECENT_INPUT = 1 << 16 };
+enum {
+    MOST_VALUES = 256,
+    MOST_OFFERS = 64,
+    FEWEST_DIFFERENT = 4,
+    PAGE = 4096,
+    RECENT_INPUT = 1 << 16
+};
 enum { LARGEST_SEARCHED = 16 << 20 };
 
 static struct known {

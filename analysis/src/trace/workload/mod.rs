@@ -219,7 +219,7 @@ impl Recorder<'_> {
         leads.add_pools(&first, self.images.0.len());
         let mut ruled_out: BTreeSet<Place> = BTreeSet::new();
         let mut last = None;
-        for _ in 1..MOST_RUNS {
+        for run in 1..MOST_RUNS {
             let aim = match (leads.values.is_empty(), leads.pools.is_empty()) {
                 (true, true) => break,
                 (false, _) => "follow secrets from where they enter the program",
@@ -240,7 +240,9 @@ impl Recorder<'_> {
             };
             let followed = leads.pools.clone();
             ruled_out.extend(&facts.no_pools);
-            leads.add_pools(&facts, self.images.0.len());
+            if run == 1 && !leads.values.is_empty() {
+                leads.add_pools(&facts, self.images.0.len());
+            }
             leads
                 .pools
                 .retain(|function, _| !ruled_out.contains(function));
