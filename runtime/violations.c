@@ -28,6 +28,9 @@ static struct {
     uint64_t recorded[MOST_RECORDS]; // Hashes of the call chains; 0 where free.
 } log_file;
 
+// A server may write its title over the original.
+static char program_name[LONGEST_NAME + 1];
+
 struct location {
     const char *file;
     uintptr_t offset;
@@ -45,7 +48,8 @@ static struct location locate(uintptr_t address) {
     if (!dladdr1((void *)address, &info, (void **)&image, RTLD_DL_LINKMAP))
         return (struct location){.file = "unknown code", .offset = address};
     const char *slash = strrchr(info.dli_fname, '/');
-    return (struct location){.file = slash ? slash + 1 : info.dli_fname,
+    const char *name = slash ? slash + 1 : info.dli_fname;
+    return (struct location){.file = *image->l_name ? name : program_name,
                              .offset = address - image->l_addr,
                              .is_input =
                                  address - sealed.biases[input] < sealed.images[input].size};
@@ -197,6 +201,7 @@ void violation_log(const struct fault *fault, bool admitted) {
 
 // A server may lose the right to open the file, or change its root, before the first violation.
 void log_start(void) {
+    snprintf(program_name, sizeof program_name, "%s", program_invocation_short_name);
     if (!sealed.log_name)
         return;
     Dl_info own;

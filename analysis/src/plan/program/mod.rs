@@ -175,7 +175,7 @@ impl Program {
                 &frame_rule,
             ),
             permits: match escapes || closes {
-                true => permits::plan(code, trace, &pointers),
+                true => permits::plan(code, trace, &pointers, secrets),
                 false => Vec::new(),
             },
             environment: secrets.environment.iter().cloned().collect(),

@@ -1,11 +1,13 @@
 //! What the runtime must know of own code to tell a new path to a secret from a bug.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use harden_elf::Vaddr;
 
 use super::code::{Callee, Code};
 use super::pointers::{Flow, Pointers, each_bit};
+use super::secrets::Secrets;
 use super::trace::Trace;
 use crate::profile::Place;
 
@@ -44,7 +46,8 @@ fn join(fact: OwnFact, mut code: Vec<(Place, Vaddr, bool)>, permits: &mut Vec<Ow
     }));
 }
 
-pub fn plan(code: &Code, trace: &Trace, pointers: &Pointers) -> Vec<OwnPermit> {
+pub fn plan(code: &Code, trace: &Trace, pointers: &Pointers, secrets: &Secrets) -> Vec<OwnPermit> {
+    let accessors: HashSet<Place> = secrets.touches.iter().map(|touch| touch[0]).collect();
     let mut lists: [Vec<(Place, Vaddr, bool)>; 4] = Default::default();
     for (&entry, routine) in &code.routines {
         let is_brief = routine
@@ -73,10 +76,9 @@ pub fn plan(code: &Code, trace: &Trace, pointers: &Pointers) -> Vec<OwnPermit> {
             let loads = flow.loaded
                 || flow.is_own_secret()
                 || (is_given && code.address_taken.contains(&entry));
-            for (list, holds) in lists
-                .iter_mut()
-                .zip([!trace.ran(at), loads, is_given, is_brief])
-            {
+            // What loaded a pointer to protected memory in the trace may do so for any caller.
+            let is_new = !trace.ran(at) || (loads && accessors.contains(&at));
+            for (list, holds) in lists.iter_mut().zip([is_new, loads, is_given, is_brief]) {
                 list.push((at, end, holds));
             }
         }

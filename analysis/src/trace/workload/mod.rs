@@ -253,6 +253,18 @@ impl Recorder<'_> {
                 break;
             }
         }
+        let is_in_blocks = |(function, _, arena): &(Place, u8, Holder)| {
+            let held = first.workload.holders.get(arena);
+            ruled_out.contains(function)
+                && matches!(arena, Holder::Heap { .. })
+                && held.is_some_and(|held| held.is_secret())
+        };
+        if leads.pools.is_empty() && first.pools.iter().any(is_in_blocks) {
+            (self.notify)(Notice::Warning(
+                "secrets lie in a pool whose pieces cannot be replaced, so its blocks are protected \
+                 whole; with other inputs they may land in another block, so check with `harden scan`",
+            ));
+        }
         let Some(last) = last else {
             return assemble(first, &self.images);
         };
