@@ -49,7 +49,7 @@ static struct location locate(uintptr_t address) {
         return (struct location){.file = "unknown code", .offset = address};
     const char *slash = strrchr(info.dli_fname, '/');
     const char *name = slash ? slash + 1 : info.dli_fname;
-    return (struct location){.file = *image->l_name ? name : program_name,
+    return (struct location){.file = image->l_name && *image->l_name ? name : program_name,
                              .offset = address - image->l_addr,
                              .is_input =
                                  address - sealed.biases[input] < sealed.images[input].size};
