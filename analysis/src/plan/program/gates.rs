@@ -75,7 +75,7 @@ pub fn plan(
     }
     let on_calls = calls.into_iter().filter_map(|(at, (kind, checked, why))| {
         let call = code.call_at(at)?;
-        let takes_vectors = kind == OwnKind::Closes && code.takes_vectors(call);
+        let takes_vectors = kind == OwnKind::Closes && code.takes_vectors(at, call);
         Some(OwnGate {
             at,
             branch: Some(call.branch),

@@ -20,6 +20,7 @@ pub use folder::can_hold_tracer;
 pub use processes::end_processes;
 
 use super::config::Writer;
+use crate::profile::workload::Holder;
 use crate::profile::{Place, Workload};
 use crate::{Target, linked, shown};
 use assemble::{assemble, overlaps};

@@ -4,9 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use harden_cfg::{Branch, Cfg, Target as Aim};
-use harden_elf::{Image, Vaddr, abi};
+use harden_elf::{Image, Symbol, Vaddr, abi};
+use iced_x86::{Decoder, DecoderOptions};
 
 use super::libc::{self, Known, Work, Yields};
+use super::registers::is_scalar;
 use crate::linked::{self, Functions};
 use crate::plan::long_term::following_the_abi;
 use crate::plan::warnings::file_name;
@@ -14,6 +16,7 @@ use crate::profile::Place;
 use crate::{Target, digest};
 
 const C_LIBRARY: &str = "libc.so.6";
+const MATHEMATICS: &str = "libm.so.6";
 
 pub struct OwnFile {
     /// Its SONAME, or else the name of the file.
@@ -58,6 +61,20 @@ impl Callee {
 
     fn of_libc(name: &str) -> Self {
         Self::Foreign(name.to_owned(), libc::describe(name), true)
+    }
+
+    fn of_library(image: &Image, symbol: &Symbol) -> Self {
+        let code = image
+            .read(symbol.value, symbol.size as usize)
+            .unwrap_or_default();
+        let mut instructions = Decoder::new(64, code, DecoderOptions::NONE).into_iter();
+        let known = Known {
+            is_floating: image.soname() == Some(MATHEMATICS)
+                || code.is_empty()
+                || instructions.any(|one| is_scalar(&one)),
+            ..libc::describe(&symbol.name)
+        };
+        Self::Foreign(symbol.name.clone(), known, false)
     }
 }
 
@@ -110,10 +127,16 @@ impl OwnFile {
 pub fn bind(target: &Target, files: &mut [OwnFile]) {
     let first = target.members.len();
     let own = |image: &Image| files.iter().position(|f| f.image.path() == image.path());
+    let symbols = files.iter().flat_map(|file| file.image.dynamic_symbols());
+    let named: HashSet<&String> = symbols.map(|symbol| &symbol.name).collect();
     let mut exports: HashMap<String, Callee> = HashMap::new();
     for image in target.images().chain(files.iter().map(|file| &file.image)) {
         let (is_member, index) = (target.member_index(image).is_some(), own(image));
-        for symbol in image.dynamic_symbols().iter().filter(|s| s.defined) {
+        for symbol in image
+            .dynamic_symbols()
+            .iter()
+            .filter(|s| s.defined && named.contains(&s.name))
+        {
             let name = &symbol.name;
             let function = index.filter(|&index| {
                 symbol.kind == abi::STT_FUNC && files[index].cfg.is_callable(symbol.value)
@@ -123,10 +146,8 @@ pub fn bind(target: &Target, files: &mut [OwnFile]) {
                 .or_insert_with(|| match function {
                     Some(index) => Callee::Own(Place::new(first + index, symbol.value)),
                     None if is_member => Callee::Library(name.clone()),
-                    None => {
-                        let is_libc = image.soname() == Some(C_LIBRARY);
-                        Callee::Foreign(name.clone(), libc::describe(name), is_libc)
-                    }
+                    None if image.soname() == Some(C_LIBRARY) => Callee::of_libc(name),
+                    None => Callee::of_library(image, symbol),
                 });
         }
     }
@@ -135,6 +156,7 @@ pub fn bind(target: &Target, files: &mut [OwnFile]) {
         work: Work::Pure,
         yields: Yields::First,
         pointers: 0b11,
+        is_floating: false,
     };
     for file in files {
         let symbols = file.image.dynamic_symbols();

@@ -29,6 +29,8 @@ pub struct Known {
     pub yields: Yields,
     /// A bit for each argument that may be a pointer.
     pub pointers: u8,
+    /// It may take or give a floating-point value, outside a variadic list.
+    pub is_floating: bool,
 }
 
 pub const ALL_ARGUMENTS: u8 = 0x3f;
@@ -118,15 +120,12 @@ pub fn describe(name: &str) -> Known {
         work,
         yields,
         pointers,
+        is_floating: is_among(FLOATING, name),
     }
 }
 
 pub fn may_store_pointers(name: &str) -> bool {
     is_among(STORE_POINTERS, name) || describe(name).yields == Yields::Pointer
-}
-
-pub fn is_floating(name: &str) -> bool {
-    is_among(FLOATING, name)
 }
 
 pub fn is_named(name: &str, names: &str) -> bool {

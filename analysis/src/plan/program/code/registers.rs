@@ -47,6 +47,21 @@ fn starts_afresh(instruction: &Instruction) -> bool {
     )
 }
 
+fn sets_all_bits(instruction: &Instruction) -> bool {
+    instruction.mnemonic() == Mnemonic::Pcmpeqd
+        && instruction.op0_register() == instruction.op1_register()
+}
+
+/// Whether an instruction works on one floating-point number.
+pub fn is_scalar(instruction: &Instruction) -> bool {
+    let is_vector = instruction.op0_register().is_xmm() || instruction.op1_register().is_xmm();
+    is_vector && {
+        let name = format!("{:?}", instruction.mnemonic()).to_lowercase();
+        let is_packed = name.starts_with('p') || name.starts_with("vp");
+        !is_packed && (name.ends_with("sd") || name.ends_with("ss") || name.contains("cvt"))
+    }
+}
+
 impl Code {
     fn fate(&self, start: Place, registers: u32) -> Fate {
         let file = self.file(start);
@@ -65,6 +80,7 @@ impl Code {
                     let own = bit(used.register());
                     match used.access() {
                         OpAccess::Write => written |= own,
+                        _ if sets_all_bits(&instruction) => written |= own,
                         _ if starts_afresh(&instruction) && own & VECTOR_ARGUMENTS != 0 => {}
                         // A push only pads the stack, and a system call's arguments may be unused.
                         _ if matches!(
@@ -101,60 +117,66 @@ impl Code {
         }
     }
 
-    fn takes_vectors_within(&self, call: &Call, depth: usize) -> bool {
+    fn may_take_vectors(&self, call: &Call, depth: usize) -> bool {
         call.counts_vectors
             || match &call.callee {
-                Callee::Foreign(name, known, is_libc) => {
-                    libc::is_floating(name) || !(*is_libc || known.work == libc::Work::Pure)
-                }
+                // What an IFUNC picks has no name, and may be libm's.
+                Callee::Foreign(name, known, _) => known.is_floating || name.is_empty(),
                 Callee::Own(entry) if depth < DEPTH => {
                     let fate = self.fate(*entry, VECTOR_ARGUMENTS | RAX);
                     let is_variadic = fate.read & RAX != 0;
                     let mut onward = fate.passed.iter().filter_map(|&at| self.call_at(at));
                     !is_variadic
                         && (fate.read != 0
-                            || onward.any(|next| self.takes_vectors_within(next, depth + 1)))
+                            || onward.any(|next| self.may_take_vectors(next, depth + 1)))
                 }
                 Callee::Library(_) => false,
                 _ => true,
             }
     }
 
-    pub fn takes_vectors(&self, call: &Call) -> bool {
-        self.takes_vectors_within(call, 0)
+    /// Both ends must agree. Otherwise the registers hold only what some copy left there.
+    pub fn takes_vectors(&self, at: Place, call: &Call) -> bool {
+        let may_give = |owner| {
+            let given = self.fate(owner, VECTOR_ARGUMENTS);
+            let mut results = self
+                .sites(owner)
+                .filter(|(_, c)| c.branch.kind == BranchKind::Call);
+            given.read != 0
+                || given.passed.contains(&at)
+                || self.is_floating(owner, 0)
+                || results.any(|(at, call)| self.fate_after(at, call).read != 0)
+        };
+        call.counts_vectors
+            || (self.may_take_vectors(call, 0) && self.owner(at).is_none_or(may_give))
     }
 
-    /// Whether a function works with floating-point numbers, or calls one that may.
+    /// Whether a function works with floating-point numbers, or calls one that does.
     fn is_floating(&self, entry: Place, depth: usize) -> bool {
-        let is_scalar = |instruction: Instruction| {
-            let name = format!("{:?}", instruction.mnemonic());
-            let is_vector =
-                instruction.op0_register().is_xmm() || instruction.op1_register().is_xmm();
-            is_vector
-                && (name.ends_with("sd") || name.ends_with("ss") || name.contains("vt"))
-                && !name.contains("Pm")
-        };
         let makes = |call: &Call| match &call.callee {
             Callee::Own(next) => depth < 2 && self.is_floating(*next, depth + 1),
-            Callee::Foreign(name, known, is_libc) => {
-                libc::is_floating(name) || !(*is_libc || known.work == libc::Work::Pure)
-            }
+            Callee::Foreign(_, known, _) => known.is_floating,
             _ => false,
         };
-        self.instructions(entry).any(is_scalar) || self.calls(entry).iter().any(makes)
+        self.instructions(entry).any(|one| is_scalar(&one)) || self.calls(entry).iter().any(makes)
+    }
+
+    fn fate_after(&self, at: Place, call: &Call) -> Fate {
+        let next = Place::new(at.member(), at.address() + call.branch.len.into());
+        self.fate(next, VECTOR_RESULTS)
     }
 
     /// Whether xmm0 or xmm1 may be used after a call, as its result or as a value kept across it.
     pub fn needs_vectors_after(&self, at: Place, call: &Call) -> bool {
         let may_return_them = || match &call.callee {
             Callee::Own(entry) => self.is_floating(*entry, 0),
-            _ => self.takes_vectors(call),
+            Callee::Foreign(_, known, _) => known.is_floating,
+            _ => true,
         };
         if call.branch.kind != BranchKind::Call {
             return may_return_them();
         }
-        let next = Place::new(at.member(), at.address() + call.branch.len.into());
-        let fate = self.fate(next, VECTOR_RESULTS);
+        let fate = self.fate_after(at, call);
         fate.read != 0 || ((fate.returned || !fate.passed.is_empty()) && may_return_them())
     }
 
