@@ -12,6 +12,9 @@ use super::Source;
 use super::domains::{Files, Spot};
 use crate::analyse::Analysis;
 
+/// A title, the heads and the rows.
+type Table = (&'static str, [&'static str; 3], Vec<[String; 3]>);
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Program {
     pub files: Vec<File>,
@@ -217,8 +220,7 @@ impl Program {
         })
     }
 
-    /// Each with its title, its heads and its rows.
-    pub fn tables(&self) -> [(&'static str, [&'static str; 3], Vec<[String; 3]>); 3] {
+    pub fn tables(&self) -> [Table; 3] {
         let secrets = self.secrets.iter().map(|secret| {
             [
                 secret.kind().to_owned(),
