@@ -6,12 +6,16 @@ operations for a second of its own CPU time.
 
 import os
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
 from bench.cpu import Comparison, confidence_interval
 from tests.support.processes import TIMEOUT, SetupError
+
+Run = TypeVar("Run")
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,18 @@ def _nanoseconds(process: subprocess.Popen[str]) -> float:
     return float(results[0][-1]) * 1e9 / int(results[0][1])
 
 
-def compare(stock: Path, hardened: Path, scenario: Scenario, pairs: int) -> Comparison:
+def side_by_side(
+    start: Callable[[int], Run], nanoseconds: Callable[[Run], float], pairs: int
+) -> Comparison:
+    """`start` takes 0 for stock and 1 for hardened, which take turns to go first."""
     times = []
     for pair in range(pairs):
-        order = [1, 0] if pair % 2 else [0, 1]
-        running = {side: _start((stock, hardened)[side], scenario) for side in order}
-        times.append((_nanoseconds(running[0]), _nanoseconds(running[1])))
+        running = {side: start(side) for side in ([1, 0] if pair % 2 else [0, 1])}
+        times.append((nanoseconds(running[0]), nanoseconds(running[1])))
     ratios = [after / before for before, after in times]
     before, after = map(median, zip(*times, strict=True))
     return Comparison(before, after, median(ratios), confidence_interval([[r] for r in ratios]))
+
+
+def compare(stock: Path, hardened: Path, scenario: Scenario, pairs: int) -> Comparison:
+    return side_by_side(lambda side: _start((stock, hardened)[side], scenario), _nanoseconds, pairs)

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import random
 import shutil
 import struct
@@ -10,7 +11,7 @@ import subprocess
 import pytest
 
 from tests.support.exposure import running, search, wait_until_busy
-from tests.support.processes import TIMEOUT, run
+from tests.support.processes import TIMEOUT, proc_file, run, status, wait_until, wait_until_asleep
 from tests.support.testbins import SOURCES, build
 
 pytestmark = pytest.mark.usefixtures("protection_keys")
@@ -21,6 +22,7 @@ PLAIN = random.Random(3).randbytes(100_000)
 PASSWORD = b"Jb5-pack my box with five dozen liquor jugs"
 SALT = random.Random(4).randbytes(32)
 SCRYPT_N, SCRYPT_R = 4096, 8
+OPENAT = 257
 
 
 def hchacha20(key, nonce):
@@ -125,3 +127,57 @@ def test_scratch_memory_is_protected(harden, hardened, tmp_path):
 def test_the_program_s_own_stack_is_still_wiped(hardened, tmp_path):
     program = build(tmp_path / "wiper", SOURCES / "libraries/wiper.c", "-lsodium")
     assert run(program) == run(hardened(program)) == b"left\nwiped\n"
+
+
+def mid_stream(harden, program, key):
+    with running(program, "-e", key) as process:
+        process.stdin.write(PLAIN[:20_000])
+        header = process.stdout.read(24)
+        wait_until_asleep(process.pid)
+        return search(harden, process.pid, {"key": KEY, "stream key": hchacha20(KEY, header[:16])})
+
+
+def test_a_stream_s_state_is_protected_without_a_workload(harden, hardened, secretstream):
+    key = secretstream.with_name("key")
+    assert mid_stream(harden, secretstream, key).exposed == {"key", "stream key"}
+    found = mid_stream(harden, hardened(secretstream), key)
+    assert "stream key" not in found.exposed
+    assert found.protected == {"key", "stream key"}
+
+
+def test_a_workload_protects_a_stream_s_keys(harden, hardened, secretstream, tmp_path):
+    traced_key = tmp_path / "traced.key"
+    traced_key.write_bytes(os.urandom(32))
+    workload = f"--run=seq 5000 | {{}} -e {traced_key}"
+    program = hardened(secretstream, f"--secret=file:{traced_key}", workload)
+    key = secretstream.with_name("key")
+    assert mid_stream(harden, secretstream, key).exposed == {"key", "stream key"}
+    found = mid_stream(harden, program, key)
+    assert (found.exposed, found.protected) == (set(), {"key", "stream key"})
+    check_round_trips(secretstream, program)
+
+
+def is_opening(pid):
+    """Loading a library may wait in that call too, but only on the disk."""
+    return status(pid, "State") == "S" and proc_file(pid, "syscall").startswith(f"{OPENAT} ")
+
+
+def test_a_workload_protects_minisign_s_keys(harden, hardened, tmp_path):
+    make_minisign_key(tmp_path, b"the password that is traced")
+    workload = "--run=echo the password that is traced | {} " + " ".join(map(str, sign(tmp_path)))
+    program = hardened(MINISIGN, "--secret=stdin", workload)
+    values = make_minisign_key(tmp_path, PASSWORD)
+    os.mkfifo(tmp_path / "unread")
+
+    def after_signing(program):
+        with running(program, *sign(tmp_path, "-x", tmp_path / "unread")) as process:
+            process.stdin.write(PASSWORD + b"\n")
+            # It has signed once it waits for a reader of the signature.
+            wait_until(lambda: is_opening(process.pid), "minisign to sign")
+            return search(harden, process.pid, values)
+
+    assert after_signing(MINISIGN).exposed >= {"password", "seed"}
+    found = after_signing(program)
+    assert found.exposed == set()
+    assert "seed" in found.protected
+    check_signatures(program, tmp_path)

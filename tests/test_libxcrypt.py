@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import sha512_crypt
 from tests.support.exposure import running, search, wait_until_busy
-from tests.support.processes import run
+from tests.support.processes import run, wait_until_asleep
 from tests.support.testbins import SOURCES, build
 
 pytestmark = pytest.mark.usefixtures("protection_keys")
@@ -90,3 +90,41 @@ def test_scratch_memory_is_protected(harden, hardened, login, tmp_path, cost):
     assert while_hashing(harden, login, users, values).exposed == {"last lane"}
     found = while_hashing(harden, hardened(login), users, values)
     assert (found.exposed, found.protected) == (set(), {"last lane"})
+
+
+@pytest.fixture(scope="module")
+def traced_login(hardened, login):
+    users = users_with(login.parent, sha512_crypt.hashed(b"the traced password", b"salt", 1000))
+    attempts = login.with_name("attempts")
+    attempts.write_text("user0:the traced password\nuser0:another password, wrong\n")
+    runs = (f"--run={{}} {option} {users} < {attempts}" for option in ("", "-r"))
+    return hardened(login, "--secret=stdin", *runs)
+
+
+@pytest.mark.parametrize("options", [(), ("-r",)], ids=["crypt", "crypt_r"])
+def test_a_workload_protects_the_password(harden, login, traced_login, tmp_path, options):
+    values = {"password": PASSWORD, **sha512_crypt.intermediates(PASSWORD, SALT)}
+
+    def afterwards(program):
+        users = users_with(tmp_path, sha512_crypt.hashed(PASSWORD, SALT))
+        with running(program, *options, users) as process:
+            process.stdin.write(b"user0:" + PASSWORD + b"\n")
+            assert process.stdout.readline() == b"granted\n"
+            wait_until_asleep(process.pid)
+            return search(harden, process.pid, values)
+
+    def meanwhile(program):
+        users = users_with(tmp_path, f"$6$rounds={ENDLESS}${SALT.decode()}$")
+        return while_hashing(harden, program, users, values, *options)
+
+    assert "password" in afterwards(login).exposed
+    assert meanwhile(login).exposed >= {"password", "digest of the repeated password"}
+    assert afterwards(traced_login).exposed == meanwhile(traced_login).exposed == set()
+    check_logins(traced_login, tmp_path, *options)
+
+
+def test_the_data_of_crypt_r_is_protected_without_a_workload(harden, hardened, login, tmp_path):
+    users = users_with(tmp_path, f"$6$rounds={ENDLESS}${SALT.decode()}$")
+    values = sha512_crypt.intermediates(PASSWORD, SALT)
+    assert while_hashing(harden, login, users, values, "-r").exposed
+    assert while_hashing(harden, hardened(login), users, values, "-r").exposed == set()

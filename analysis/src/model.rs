@@ -125,6 +125,8 @@ pub struct Secret {
     /// The function writes it. `bytes` is then taken on entry, unless it is the result.
     #[serde(default)]
     pub written: bool,
+    /// Of the object at `bytes`, if only part of it is a source of secrets.
+    pub size: Option<u32>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -167,6 +169,8 @@ pub struct Value {
     pub source: Source,
     pub form: Form,
     pub number: u64,
+    /// Added last.
+    pub plus: i32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -197,12 +201,18 @@ impl TryFrom<String> for Value {
             ("u64[", "]", Form::Load64),
             ("strlen(", ")", Form::TextLength),
         ];
+        let (term, plus) = text.split_at(text.find(['+', '-']).unwrap_or(text.len()));
+        let plus = match plus {
+            "" => Some(0),
+            _ => plus.replace(' ', "").parse().ok(),
+        };
+        let term = term.trim();
         let (inner, form) = forms
             .iter()
             .find_map(|(open, close, form)| {
-                Some((text.strip_prefix(open)?.strip_suffix(close)?, *form))
+                Some((term.strip_prefix(open)?.strip_suffix(close)?, *form))
             })
-            .unwrap_or((&text, Form::AsIs));
+            .unwrap_or((term, Form::AsIs));
         let (source, number) = match inner.strip_prefix("arg") {
             Some(index) => (
                 Source::Argument,
@@ -211,10 +221,10 @@ impl TryFrom<String> for Value {
             None if inner == "result" => (Source::Result, Some(0)),
             None => (Source::Constant, inner.parse().ok()),
         };
-        let number = number.ok_or_else(|| {
+        let (number, plus) = number.zip(plus).ok_or_else(|| {
             format!(
                 "{text:?} is not a value; write a number, `result` or `arg0` to `arg{}`, alone or \
-                 inside u32(), u32[], u64[] or strlen()",
+                 inside u32(), u32[], u64[] or strlen(), and perhaps + or - a number",
                 ARGUMENTS - 1
             )
         })?;
@@ -222,6 +232,7 @@ impl TryFrom<String> for Value {
             source,
             form,
             number,
+            plus,
         })
     }
 }

@@ -41,6 +41,7 @@ static void read_value(struct fields *fields, struct value *value) {
     value->source = config_number(fields);
     value->form = config_number(fields);
     value->number = config_number(fields);
+    value->plus = (int32_t)config_number(fields);
 }
 
 static void read_hook(struct fields *fields, struct hook *hook) {
@@ -169,7 +170,8 @@ size_t config_text_length(uintptr_t address) {
     return length;
 }
 
-uint64_t config_evaluate(const struct value *value, const uint64_t *arguments, uint64_t result) {
+static uint64_t evaluate_term(const struct value *value, const uint64_t *arguments,
+                              uint64_t result) {
     uint64_t number = value->source == FROM_ARGUMENT ? arguments[value->number % ARGUMENTS]
                       : value->source == FROM_RESULT ? result
                                                      : value->number;
@@ -182,4 +184,8 @@ uint64_t config_evaluate(const struct value *value, const uint64_t *arguments, u
     uint64_t loaded = 0;
     dr_safe_read((void *)number, value->form == LOAD_32 ? 4 : 8, &loaded, NULL);
     return loaded;
+}
+
+uint64_t config_evaluate(const struct value *value, const uint64_t *arguments, uint64_t result) {
+    return evaluate_term(value, arguments, result) + value->plus;
 }

@@ -29,6 +29,7 @@ struct value {
     enum { FROM_CONSTANT, FROM_ARGUMENT, FROM_RESULT } source;
     enum { AS_IS, AS_INT, LOAD_32, LOAD_64, TEXT_LENGTH } form;
     uint64_t number;
+    int32_t plus;
 };
 
 enum action {

@@ -128,7 +128,8 @@ fn values_parse() {
     );
     assert_eq!(value("16").unwrap().number, 16);
     assert_eq!(value("u32(result)").unwrap().source, Source::Result);
-    for wrong in ["", "arg", "arg12", "u32[arg1", "*arg1"] {
+    assert_eq!(value("u64[arg1] - 16").unwrap().plus, -16);
+    for wrong in ["", "-1", "arg1 + arg2", "arg", "arg12", "u32[arg1", "*arg1"] {
         assert!(value(wrong).is_err(), "{wrong}");
     }
 }

@@ -61,6 +61,7 @@ pub const fn value(source: Source, form: Form, number: u64) -> Value {
         source,
         form,
         number,
+        plus: 0,
     }
 }
 
@@ -110,6 +111,7 @@ impl Writer {
         let mut numbers = vec![at.member() as u64 + 1, at.address().0, hook.action as u64];
         for value in [hook.pointer, hook.length, hook.extra] {
             numbers.extend([value.source as u64, value.form as u64, value.number]);
+            numbers.push(value.plus.cast_unsigned().into());
         }
         numbers.extend([hook.expected, hook.except_from as u64]);
         self.entry("hook", &numbers, None);

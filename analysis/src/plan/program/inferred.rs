@@ -20,8 +20,9 @@ const DEPTH: usize = 5;
 fn rules(target: &Target) -> impl Iterator<Item = (&model::Secret, usize)> {
     let all = target.models.iter().flat_map(|model| &model.secret);
     all.filter_map(|rule| {
-        let is_plain =
-            rule.bytes.source == model::Source::Argument && rule.bytes.form == Form::AsIs;
+        let is_plain = rule.bytes.source == model::Source::Argument
+            && rule.bytes.form == Form::AsIs
+            && rule.bytes.plus == 0;
         (is_plain && rule.bytes.number < 6).then_some((rule, rule.bytes.number as usize))
     })
 }
@@ -55,7 +56,8 @@ pub fn add(target: &Target, code: &Code, secrets: &mut Secrets) {
             };
             for (rule, argument) in rules(target).filter(|rule| rule.0.functions.contains(name)) {
                 let is_constant = rule.length.source == model::Source::Constant;
-                search.length = if is_constant { rule.length.number } else { 1 };
+                let length = if is_constant { rule.length.number } else { 1 };
+                search.length = rule.size.map_or(length.max(1), u64::from);
                 search.follow(entry, call.arguments[argument], &[], 0);
             }
         }
