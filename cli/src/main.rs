@@ -29,6 +29,7 @@ use progress::Progress;
 const EXAMPLES: &str = "\
 Examples:
   harden /usr/sbin/nginx -o nginx.protected
+  harden /usr/bin/ccrypt -o ccrypt --secret file:key --run '{} -e -k key < plain'
   harden show /usr/sbin/nginx
   harden /usr/sbin/nginx -o nginx.staging --on-violation log
   harden audit /usr/lib
