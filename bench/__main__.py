@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cpu, exposure, footprint, sodium, speed, table, tracing
+from bench import audit, cpu, exposure, filters, footprint, speed, table, tracing
 from bench.servers import ApacheTestbed, Testbed, with_own_libraries
 from tests.support import product
 from tests.support.apache import APACHE, WITH_SSL
@@ -18,7 +18,7 @@ from tests.support.processes import SetupError
 
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
-SCENARIOS += ["apache", "libsodium", "tracing"]
+SCENARIOS += ["apache", *filters.FILTERS, "tracing"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -139,10 +139,12 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     rows = measure_nginx(arguments, folder) if OF_NGINX.intersection(arguments.scenarios) else []
     if "apache" in arguments.scenarios:
         rows += measure_apache(arguments, folder / "apache")
-    if "libsodium" in arguments.scenarios:
-        progress("measuring: libsodium")
-        results = sodium.measure(folder / "libsodium", arguments.pairs, same=arguments.aa)
-        rows += [table.cpu_row(f"libsodium, {name}", each) for name, each in results.items()]
+    for name, program in filters.FILTERS.items():
+        if name in arguments.scenarios:
+            progress(f"measuring: {name}")
+            results = filters.measure(program, folder / name, arguments.pairs, same=arguments.aa)
+            for title, each in results.items():
+                rows.append(table.cpu_row(f"{name}, {title}", each, program.limit))
     if "speed" in arguments.scenarios:
         rows += measure_speed(arguments, folder)
     for scenario in tracing.SCENARIOS if "tracing" in arguments.scenarios else []:
