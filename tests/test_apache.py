@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import clients
+from tests.support import apache_workload, clients, product
+from tests.support.accounts import run_line
 from tests.support.apache import APACHE, WITH_SSL, Apache, site
 from tests.support.keys import Identity, openssl
+from tests.support.nginx_workload import resume
 from tests.support.processes import SetupError, wait_until
 from tests.support.residue import KEY_FORMS, SESSION_FORMS, Build, s_client_options
 
@@ -182,3 +184,24 @@ def test_passwords_are_checked_against_crypt_hashes(binary, authority, tmp_path)
         for user in hashes:
             assert clients.curl(apache.port, ca, "-u", f"{user}:{password}") == b"hello\n"
             assert b"401" in clients.curl(apache.port, ca, "-u", f"{user}:wrong")
+
+
+def test_a_workload_protects_the_session_cache_and_an_encrypted_key(
+    harden, hardened, binary, authority, tmp_path
+):
+    workload = run_line(apache_workload.__name__, tmp_path)
+    identity, ca = authority.identity("rsa"), authority.certificate
+    sites = apache_workload.sites(identity, tmp_path, os.urandom(12).hex())
+    exposed = []
+    for program in (binary, hardened(APACHE, *WITH_SSL, "--run", workload)):
+        key_log = tmp_path / f"{len(exposed)}.log"
+        with Apache(program, tmp_path / "root", sites, apache_workload.MODULES) as apache:
+            apache.restart(sites)
+            for version in SESSION_FORMS:
+                resume(apache.port, ca, tmp_path / "session", *s_client_options(version, key_log))
+            assert clients.curl(apache.port, ca) == b"hello\n"
+            pids = [apache.parent, *apache.children]
+            scans = [product.scan(harden, pid, identity.key, key_log) for pid in pids]
+        exposed.append([line for found in scans for line in found.exposures()])
+    assert all(any(form in line for line in exposed[0]) for form in ("RSA", "master secret"))
+    assert exposed[1] == []

@@ -81,15 +81,24 @@ impl Recording {
     }
 }
 
-struct Recordings {
-    /// Merged, for each model that has any.
-    profiles: Vec<Option<Profile>>,
-    workloads: Vec<Workload>,
-    log: Log,
+fn read_workloads(
+    loading: &Loading,
+    target: &mut Target,
+    paths: &[PathBuf],
+) -> Result<Vec<Workload>> {
+    let mut workloads = Vec::new();
+    for path in paths.iter().filter(|path| path.exists()) {
+        if let Some(Recording::Workload(workload)) = Recording::open(path)? {
+            workload.check(target).with_context(|| shown(path))?;
+            loading.add_opened(target, &workload)?;
+            workloads.push(*workload);
+        }
+    }
+    Ok(workloads)
 }
 
-fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<Recordings> {
-    let mut workloads = Vec::new();
+/// The merged profiles of each model that has any, and the merged logs.
+fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Profile>>, Log)> {
     let (mut merged, mut logs) = (vec![None::<Profile>; target.models.len()], Log::default());
     for path in paths {
         let at = shown(path);
@@ -108,33 +117,34 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<Recordings> {
                     none => *none = Some(*profile),
                 }
             }
-            Some(Recording::Workload(workload)) => {
-                workload.check(target).context(at.clone())?;
-                workloads.push(*workload);
-            }
+            Some(Recording::Workload(_)) => {}
             None => bail!(
                 "{at}: is neither a profile nor a log of violations; give --profile a file that \
                  harden or a program under --on-violation log wrote"
             ),
         }
     }
-    Ok(Recordings {
-        profiles: merged,
-        workloads,
-        log: logs,
-    })
+    Ok((merged, logs))
 }
 
 pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
-    let mut target = ingredients.loading.load(input)?;
-    let Recordings {
-        profiles,
-        mut workloads,
-        log,
-    } = read_recordings(&target, ingredients.profiles)?;
+    let Ingredients { loading, .. } = *ingredients;
+    let mut target = loading.load(input)?;
+    let mut workloads = read_workloads(loading, &mut target, ingredients.profiles)?;
+    // A mistake in the other files should not wait for the workloads.
+    let mut recordings = read_recordings(&target, ingredients.profiles)?;
     if !ingredients.workloads.is_empty() {
-        workloads.push(ingredients.workloads.record(&target, progress)?);
+        let known = target.models.len();
+        workloads.push(
+            ingredients
+                .workloads
+                .record(&mut target, loading, progress)?,
+        );
+        if target.models.len() > known {
+            recordings = read_recordings(&target, ingredients.profiles)?;
+        }
     }
+    let (profiles, log) = recordings;
     let workload = workloads.into_iter().reduce(|mut all, other| {
         all.merge(other);
         all

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use harden_analysis::profile::Workload;
 use harden_analysis::{Model, Selection, Target};
 use harden_elf::{Image, Sysroot};
 
@@ -35,15 +36,44 @@ impl Loading {
         })
     }
 
-    pub fn load(&self, input: Image) -> Result<Target> {
+    fn models(&self) -> Result<Vec<Model>> {
         let models = self.models.iter().map(|path| Model::open(path));
-        let models = models.chain(Model::built_in().into_iter().map(Ok));
+        models
+            .chain(Model::built_in().into_iter().map(Ok))
+            .collect()
+    }
+
+    fn load_with(&self, input: Image, modules: Vec<PathBuf>) -> Result<Target> {
         let selection = Selection {
-            models: models.collect::<Result<_>>()?,
-            modules: self.modules.clone(),
+            models: self.models()?,
+            modules,
             excluded: self.excluded.clone(),
             sysroot: self.sysroot()?,
         };
         Target::load(input, selection)
+    }
+
+    pub fn load(&self, input: Image) -> Result<Target> {
+        self.load_with(input, self.modules.clone())
+    }
+
+    /// If a workload opened a model's library that the target lacks, adds it as `--with` would.
+    pub fn add_opened(&self, target: &mut Target, workload: &Workload) -> Result<bool> {
+        let models = self.models()?;
+        let opened = workload.files.iter().filter(|file| {
+            file.is_module
+                && file.find(target).is_none()
+                && models
+                    .iter()
+                    .any(|model| model.libraries.contains(&file.name))
+        });
+        let mut modules: Vec<PathBuf> = opened.map(|file| file.path.clone()).collect();
+        if modules.is_empty() {
+            return Ok(false);
+        }
+        modules.extend(target.modules.iter().map(|module| module.path().to_owned()));
+        let before = target.members.len();
+        *target = self.load_with(target.input.clone(), modules)?;
+        Ok(target.members.len() > before)
     }
 }

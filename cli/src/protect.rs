@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use harden_analysis::plan::Program;
 use harden_analysis::{digest, shown};
 use harden_rewriter::domain;
 
@@ -80,6 +81,12 @@ fn log_paths(args: &Args) -> Result<Option<(PathBuf, PathBuf)>> {
     }))
 }
 
+fn rewrite(analysis: &Analysis, settings: &domain::Settings) -> Result<Vec<domain::Output>> {
+    let outputs = domain::rewrite(&analysis.target, &analysis.plan, settings)?;
+    crate::verify::outputs(analysis, &outputs)?;
+    Ok(outputs)
+}
+
 pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
     let input = args.loading.open(&args.input)?;
     let destination = Destination::check(&args.output, &input)?;
@@ -96,18 +103,25 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         workloads: &args.workloads,
         logs_violations: log.is_some(),
     };
-    let analysis = analyse(input, &ingredients, progress)?;
+    let mut analysis = analyse(input, &ingredients, progress)?;
     destination.spares(&analysis)?;
 
     progress.step("Rewriting");
-    let Analysis { target, plan, .. } = &analysis;
     let settings = domain::Settings {
         plan_id: &plan_id(&analysis, log.is_some())?,
         folder: destination.folder_name(),
         log: log.as_ref().map(|paths| paths.1.as_path()),
     };
-    let outputs = domain::rewrite(target, plan, &settings)?;
-    crate::verify::outputs(&analysis, &outputs)?;
+    let outputs = match rewrite(&analysis, &settings) {
+        // Nobody asked for what was only inferred, so the libraries are protected without it.
+        Err(cause) if analysis.workload.is_none() && !analysis.plan.program.files.is_empty() => {
+            let warning = Program::not_inferred(&analysis.target, &cause);
+            analysis.plan.warnings.push(warning);
+            analysis.plan.program = Program::default();
+            rewrite(&analysis, &settings)?
+        }
+        result => result?,
+    };
     let report = Report::of_outputs(
         &analysis,
         &outputs,

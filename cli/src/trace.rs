@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use harden_analysis::profile::workload::{Held, Holder, TracedFile};
 use harden_analysis::profile::{Place, Workload};
-use harden_elf::{Image, printable};
+use harden_elf::printable;
 use serde::Serialize;
 
 use crate::loading::Loading;
@@ -36,9 +36,9 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         !args.workload.is_empty(),
         "there is nothing to trace; give --run '{{}} ARGUMENTS' and --secret"
     );
-    let target = args.loading.load(Image::open(&args.input)?)?;
+    let mut target = args.loading.load(args.loading.open(&args.input)?)?;
     let replacement = Replacement::check(&args.output, &args.input)?;
-    let workload = args.workload.record(&target, progress)?;
+    let workload = args.workload.record(&mut target, &args.loading, progress)?;
     replacement.write_data(&workload.to_json())?;
     progress.finish();
     show(&workload, format)?;

@@ -9,6 +9,7 @@ use harden_analysis::profile::Workload;
 use harden_analysis::trace::workload::{Notice, Request, can_hold_tracer};
 
 use crate::interrupt;
+use crate::loading::Loading;
 use crate::progress::Progress;
 
 #[derive(clap::Args)]
@@ -31,7 +32,23 @@ impl Args {
         self.run.is_empty() && self.secret.is_empty() && self.public.is_empty()
     }
 
-    pub fn record(&self, target: &Target, progress: &Progress) -> Result<Workload> {
+    /// A library's rules apply only if it is known from the start, so finding one takes a second run.
+    pub fn record(
+        &self,
+        target: &mut Target,
+        loading: &Loading,
+        progress: &Progress,
+    ) -> Result<Workload> {
+        let workload = self.record_once(target, progress)?;
+        if !loading.add_opened(target, &workload)? {
+            return Ok(workload);
+        }
+        progress
+            .step("Running the workloads again, with the models of the libraries that they opened");
+        self.record_once(target, progress)
+    }
+
+    fn record_once(&self, target: &Target, progress: &Progress) -> Result<Workload> {
         let request = Request::parse(&self.run, &self.secret, &self.public)?;
         let usual = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from);
         let parents = [env::temp_dir()].into_iter().chain(usual);

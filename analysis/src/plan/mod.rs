@@ -94,7 +94,13 @@ impl Plan {
             );
         }
         let mut log = log.clone();
-        let program = Program::plan(target, workload, &heap.edges, &mut log)?;
+        let mut program = match Program::plan(target, workload, &heap.edges, &mut log) {
+            Err(cause) if workload.is_none() => Program {
+                warnings: vec![Program::not_inferred(target, &cause)],
+                ..Program::default()
+            },
+            result => result?,
+        };
         let maps_for_program = |index| {
             let mut sites = program.edges.iter().filter_map(|edge| edge.place);
             sites.any(|site| site.member() == index)
@@ -119,6 +125,9 @@ impl Plan {
         let points = Points::find(target, &members);
         let mut long_term = long_term::plan(target, profile, &points, &heap.edges);
         let logged = logged::plan(target, &log, &points, &mut long_term.gates);
+        program
+            .gates
+            .retain(|gate| !logged.calls.contains_key(&gate.at));
         let mut local = Vec::new();
         for index in 0..=members.len() {
             let calls = calls::plan(target, &long_term, &logged, &points, index)?;

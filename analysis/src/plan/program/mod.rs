@@ -115,7 +115,7 @@ impl Program {
         if !may_have_secrets || target.member_index(&target.input).is_some() {
             return Ok(Self::default());
         }
-        let none = Workload::default();
+        let (is_traced, none) = (workload.is_some(), Workload::default());
         let workload = workload.unwrap_or(&none);
         let (mut files, numbers) = trace::own_files(target, workload)?;
         for module in modules {
@@ -137,12 +137,25 @@ impl Program {
         }
         log.violations.retain(|violation| {
             let touch = touch_of(&code, violation);
+            // Without a workload, the input gets the narrower gates of `logged.rs`.
+            let touch = touch.filter(|touch| is_traced || touch[0].member() > code.first);
             touch.map(|touch| secrets.touches.insert(touch)).is_none()
         });
         let mut program = Self::with_gates(target, &code, &trace, &secrets);
         program.variables = secrets.variables;
         program.files = code.files;
         Ok(program)
+    }
+
+    /// For a plan without a workload that could not be made or carried out.
+    pub fn not_inferred(target: &Target, cause: &anyhow::Error) -> Warning {
+        Warning {
+            file: super::warnings::file_name(&target.input),
+            imports: Vec::new(),
+            text: format!(
+                "the secrets that it hands to its libraries stay in ordinary memory: {cause:#}"
+            ),
+        }
     }
 
     fn with_gates(target: &Target, code: &Code, trace: &Trace, secrets: &Secrets) -> Self {
