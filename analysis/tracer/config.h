@@ -10,7 +10,7 @@ enum role {
     ROLE_SYSTEM, // The C library, which allocates for whoever called it.
 };
 
-enum { MOST_IMAGES = 1024, MOST_HOOKS = 1024, MOST_RANGES = 256, MOST_SECRET_FILES = 64 };
+enum { MOST_IMAGES = 1024, MOST_HOOKS = 8192, MOST_RANGES = 256, MOST_SECRET_FILES = 64 };
 
 // Image 0 stands for code outside any file.
 struct image {

@@ -12,6 +12,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+// Blocks are left for the tracer to find at the exit, and the tests set the variable.
+// NOLINTBEGIN(clang-analyzer-unix.Malloc, clang-analyzer-core.NonNullParamChecker)
+
 #define APART __attribute__((noipa))
 #define USE(pointer) __asm__ volatile("" : : "r"(pointer) : "memory")
 
@@ -202,3 +205,5 @@ int main(int argc, char **argv) {
     fputs("holders: no such case\n", stderr);
     return 3;
 }
+
+// NOLINTEND(clang-analyzer-unix.Malloc, clang-analyzer-core.NonNullParamChecker)

@@ -163,7 +163,7 @@ void files_opened(int file, int folder, uintptr_t address) {
         return;
     const char *rest = given;
     size_t length = strlen(root);
-    memcpy(path, root, length);
+    memcpy(path, root, length + 1);
     if (*rest != '/') {
         length = path_of(folder, path);
         path[length++] = '/';

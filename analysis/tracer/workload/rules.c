@@ -135,6 +135,19 @@ static void watch_newest(struct task *task) {
     task->thread.slots->minus_watched_slot = newest(task) ? -newest(task)->slot : 0;
 }
 
+static const struct notes *find_hooks(const struct instruction *entry) {
+    struct notes *known = &notes[entry->id];
+    if (known->hooks_end)
+        return known;
+    for (unsigned i = 0; i < config.hook_count; i++) {
+        if (config_hook_is_at(&config.hooks[i], entry->image, entry->offset)) {
+            known->first_hook = known->hooks_end ? known->first_hook : i;
+            known->hooks_end = i + 1;
+        }
+    }
+    return known;
+}
+
 void rules_enter(struct task *task, struct instruction *entry, const dr_mcontext_t *state) {
     // Calls that were left by longjmp or an exception never return.
     while (newest(task) && newest(task)->slot < state->rsp)
@@ -147,7 +160,9 @@ void rules_enter(struct task *task, struct instruction *entry, const dr_mcontext
         .arguments = {state->rdi, state->rsi, state->rdx, state->rcx, state->r8, state->r9}};
     dr_safe_read((void *)(state->rsp + 8), sizeof(uint64_t) * (ARGUMENTS - REGISTER_ARGUMENTS),
                  &call.arguments[REGISTER_ARGUMENTS], NULL);
-    for (call.hook = config.hooks; call.hook < config.hooks + config.hook_count; call.hook++) {
+    const struct notes *known = find_hooks(entry);
+    const struct hook *end = config.hooks + known->hooks_end;
+    for (call.hook = config.hooks + known->first_hook; call.hook < end; call.hook++) {
         if (!config_hook_is_at(call.hook, entry->image, entry->offset) || !enter(task, &call))
             continue;
         if (task->awaited_count == MOST_PENDING)

@@ -152,6 +152,8 @@ struct notes {
     struct candidate *candidate;
     uint64_t calls;
     uint64_t accesses;
+    uint16_t first_hook; // With `hooks_end`, bounds those at this instruction once it is not 0.
+    uint16_t hooks_end;
     bool is_worker;
 };
 

@@ -210,6 +210,7 @@ void transfers_after(struct task *task, int number, int64_t result) {
     const uint64_t *argument = task->thread.system_call;
     if (result < 0)
         return;
+    values_mappings_changed();
     move_data(task, number, true, result);
     buffers_clear(task, number, result);
     if (number == SYS_mmap)

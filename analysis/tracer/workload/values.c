@@ -14,7 +14,7 @@ enum {
     PAGE = 4096,
     RECENT_INPUT = 1 << 16
 };
-enum { LARGEST_SEARCHED = 16 << 20 };
+enum { LARGEST_SEARCHED = 16 << 20, UNREADABLE_PAGES = 16 };
 
 static struct known {
     uint8_t bytes[LONGEST_VALUE];
@@ -31,6 +31,8 @@ static struct stored {
 static unsigned stored_count;
 static uint8_t used_lines[STORED_LINES];
 static unsigned used_line_count;
+
+static uintptr_t unreadable[UNREADABLE_PAGES];
 
 static uint8_t input[RECENT_INPUT];
 static size_t input_size;
@@ -94,6 +96,8 @@ void values_range_stored(uintptr_t start, uintptr_t end) {
 }
 
 void values_line_stored(struct task *task, const struct access *access, uint64_t line) {
+    if (task->in_allocator)
+        return;
     uint64_t *known = &task->stored_lines[line % STORED_LINES];
     if (!*known && used_line_count < STORED_LINES)
         used_lines[used_line_count++] = line % STORED_LINES;
@@ -136,16 +140,38 @@ static void search_bytes(struct task *task, const uint8_t *bytes, size_t size, u
     }
 }
 
+static void search_in_place(struct task *task, uintptr_t low, uintptr_t high) {
+    DR_TRY_EXCEPT(dr_get_current_drcontext(),
+                  { search_bytes(task, (const uint8_t *)low, high - low, low); }, {});
+}
+
+// Finding out that a page cannot be read takes a fault, so that is remembered.
+static bool is_readable(uintptr_t page) {
+    uintptr_t *known = &unreadable[page / PAGE % UNREADABLE_PAGES];
+    uint8_t byte;
+    if (*known != page && !dr_safe_read((void *)page, 1, &byte, NULL))
+        *known = page;
+    return *known != page;
+}
+
+void values_mappings_changed(void) {
+    memset(unreadable, 0, sizeof unreadable);
+}
+
 void values_search(struct task *task, uintptr_t start, uintptr_t end) {
     static uint8_t bytes[PAGE + 2 * LONGEST_VALUE + sizeof(__m128i)];
     for (uintptr_t stop; value_count && start < end; start = stop) {
         uintptr_t page = start & ~(uintptr_t)(PAGE - 1);
         stop = page + PAGE < end ? page + PAGE : end;
         uintptr_t low = start - (longest - 1), high = stop + (longest - 1);
+        if (low >= page && high + sizeof(__m128i) <= page + PAGE) {
+            search_in_place(task, low, high);
+            continue;
+        }
         // Either neighbour of the page may be unreadable.
-        if (low < page && !dr_safe_read((void *)low, 1, bytes, NULL))
+        if (low < page && !is_readable(page - PAGE))
             low = page;
-        if (high > page + PAGE && !dr_safe_read((void *)(page + PAGE), 1, bytes, NULL))
+        if (high > page + PAGE && !is_readable(page + PAGE))
             high = page + PAGE;
         if (dr_safe_read((void *)low, high - low, bytes, NULL))
             search_bytes(task, bytes, high - low, low);

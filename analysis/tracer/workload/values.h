@@ -16,6 +16,7 @@ void values_range_stored(uintptr_t start, uintptr_t end);
 // At the end of a batch, when memory and tags agree.
 void values_search_stored(struct task *task);
 void values_search(struct task *task, uintptr_t start, uintptr_t end);
+void values_mappings_changed(void);
 
 // The kernel filled this range.
 void values_note_input(uintptr_t start, size_t size);
