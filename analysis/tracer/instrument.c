@@ -7,6 +7,7 @@
 #include "observer.h"
 #include "store.h"
 
+#include <limits.h>
 #include <string.h>
 
 struct block *instrument_blocks;
@@ -96,38 +97,84 @@ static void open_record(struct cursor at, struct block *block, uintptr_t name) {
     EMIT(at, mov_ld, RCX, SLOT(saved_rcx));
 }
 
-static void record_register(struct cursor at, reg_id_t reg, int words_from_end) {
-    reg_id_t scratch = reg == DR_REG_RCX ? DR_REG_RAX : DR_REG_RCX;
-    EMIT(at, mov_st, SLOT(saved_rcx), opnd_create_reg(scratch));
-    EMIT(at, mov_ld, opnd_create_reg(scratch), SLOT(next_record));
-    EMIT(at, mov_st, OPND_CREATE_MEMPTR(scratch, -8 * words_from_end), opnd_create_reg(reg));
-    EMIT(at, mov_ld, opnd_create_reg(scratch), SLOT(saved_rcx));
+// A register that recording borrows. Saving it anew each time would make every access wait for the
+// last one's reload, so it is saved only after the program has changed it.
+struct scratch {
+    reg_id_t reg;
+    opnd_t slot;
+    bool is_saved;
+};
+
+// Takes the two that the block writes least.
+static void choose_scratch(instrlist_t *code, struct scratch scratch[2]) {
+    unsigned writes[DR_NUM_GPR_REGS] = {[DR_REG_RSP - DR_REG_RAX] = UINT_MAX / 2};
+    for (instr_t *instr = instrlist_first(code); instr; instr = instr_get_next(instr))
+        for (int i = 0; i < instr_num_dsts(instr); i++) {
+            opnd_t output = instr_get_dst(instr, i);
+            if (opnd_is_reg(output) && reg_is_gpr(opnd_get_reg(output)))
+                writes[reg_to_pointer_sized(opnd_get_reg(output)) - DR_REG_RAX]++;
+        }
+    for (int i = 0; i < 2; i++) {
+        unsigned least = 0;
+        for (unsigned reg = 1; reg < DR_NUM_GPR_REGS; reg++)
+            least = writes[reg] <= writes[least] ? reg : least;
+        writes[least] = UINT_MAX;
+        scratch[i] = (struct scratch){.reg = DR_REG_RAX + least,
+                                      .slot = i ? SLOT(scratch[1]) : SLOT(scratch[0])};
+    }
 }
 
-static void record_address(struct cursor at, opnd_t memory, int words_from_end) {
+static opnd_t borrow(struct cursor at, struct scratch *scratch) {
+    if (!scratch->is_saved)
+        EMIT(at, mov_st, scratch->slot, opnd_create_reg(scratch->reg));
+    scratch->is_saved = true;
+    return opnd_create_reg(scratch->reg);
+}
+
+static void give_back(struct cursor at, const struct scratch *scratch) {
+    EMIT(at, mov_ld, opnd_create_reg(scratch->reg), scratch->slot);
+}
+
+static void record_register(struct cursor at, struct scratch scratch[2], reg_id_t reg,
+                            int words_from_end) {
+    struct scratch *end = &scratch[reg == scratch[0].reg];
+    opnd_t pointer = borrow(at, end);
+    EMIT(at, mov_ld, pointer, SLOT(next_record));
+    EMIT(at, mov_st, OPND_CREATE_MEMPTR(end->reg, -8 * words_from_end), opnd_create_reg(reg));
+    give_back(at, end);
+}
+
+static void record_address(struct cursor at, struct scratch scratch[2], opnd_t memory,
+                           int words_from_end) {
     if (opnd_is_near_base_disp(memory) && reg_is_64bit(opnd_get_base(memory)) &&
         opnd_get_index(memory) == DR_REG_NULL && !opnd_get_disp(memory)) {
-        record_register(at, opnd_get_base(memory), words_from_end);
+        record_register(at, scratch, opnd_get_base(memory), words_from_end);
         return;
     }
-    EMIT(at, mov_st, SLOT(saved_rcx), RCX);
-    EMIT(at, mov_st, SLOT(saved_rax), RAX);
+    opnd_t address = borrow(at, &scratch[0]);
     if (opnd_is_base_disp(memory)) {
-        EMIT(at, lea, RCX,
+        EMIT(at, lea, address,
              opnd_create_base_disp(opnd_get_base(memory), opnd_get_index(memory),
                                    opnd_get_scale(memory), opnd_get_disp(memory), OPSZ_lea));
     } else {
-        EMIT(at, mov_imm, RCX, OPND_CREATE_INTPTR(opnd_get_addr(memory)));
+        EMIT(at, mov_imm, address, OPND_CREATE_INTPTR(opnd_get_addr(memory)));
     }
     reg_id_t segment = opnd_get_segment(memory);
     if (segment == DR_SEG_FS || segment == DR_SEG_GS) {
-        dr_insert_get_seg_base(at.context, at.code, at.before, segment, DR_REG_RAX);
-        EMIT(at, lea, RCX, sum(DR_REG_RCX, DR_REG_RAX, 0));
+        borrow(at, &scratch[1]);
+        dr_insert_get_seg_base(at.context, at.code, at.before, segment, scratch[1].reg);
+        EMIT(at, lea, address, sum(scratch[0].reg, scratch[1].reg, 0));
     }
-    EMIT(at, mov_ld, RAX, SLOT(next_record));
-    EMIT(at, mov_st, OPND_CREATE_MEMPTR(DR_REG_RAX, -8 * words_from_end), RCX);
-    EMIT(at, mov_ld, RAX, SLOT(saved_rax));
-    EMIT(at, mov_ld, RCX, SLOT(saved_rcx));
+    record_register(at, scratch, scratch[0].reg, words_from_end);
+    give_back(at, &scratch[0]);
+}
+
+// Forgets the saved values that the program's instructions from `first` up to `end` change.
+static void pass_instructions(struct scratch scratch[2], instr_t *first, const instr_t *end) {
+    for (instr_t *instr = first; instr != end; instr = instr_get_next(instr))
+        for (int i = 0; i < 2 && instr_is_app(instr); i++)
+            scratch[i].is_saved &=
+                !instr_writes_to_reg(instr, scratch[i].reg, DR_QUERY_INCLUDE_ALL);
 }
 
 static void watch_return(struct cursor at) {
@@ -205,6 +252,8 @@ void instrument_block(void *context, instrlist_t *code) {
     block->instructions[0]->starts_block = true;
     block->is_thunk = count <= 2 && jumps_through_slot(instrlist_last(code));
 
+    struct scratch scratch[2];
+    choose_scratch(code, scratch);
     struct cursor at = {context, code, instrlist_first(code)};
     // The observer must see only the program's instructions.
     uintptr_t observed = (uintptr_t)observer_block(block, code);
@@ -212,9 +261,10 @@ void instrument_block(void *context, instrlist_t *code) {
     open_record(at, block, observed);
     int words_left = (int)block->record_size - RECORD_HEADER;
     for (unsigned i = 0; i < block->flow_count; i++) {
+        pass_instructions(scratch, at.before, flow_sources[i]);
         at.before = flow_sources[i];
         for (unsigned j = 0; j < block->flows[i].recorded; j++)
-            record_address(at, recorded[i][j], words_left--);
+            record_address(at, scratch, recorded[i][j], words_left--);
         if (block->flows[i].kind == FLOW_RETURN)
             watch_return(at);
     }

@@ -60,7 +60,7 @@ struct slots {
     uint64_t blocks_left;
     uint64_t minus_watched_slot; // Adding rsp gives 0 when the newest pending call returns.
     uint64_t saved_rcx;
-    uint64_t saved_rax;
+    uint64_t scratch[2];
 };
 
 struct thread {
