@@ -125,7 +125,7 @@ for group; do
         packages python3 openssl
         nginx
         ;;
-    bench) packages apache2-bin libsodium-dev time wrk ;;
+    bench) packages apache2-bin ccrypt libsodium-dev time wrk ;;
     test)
         packages clang-14 curl elfutils gdb git
         packages gpg gpg-agent libcrypt-dev libgcrypt20-dev libsodium-dev minisign perl
@@ -134,7 +134,7 @@ for group; do
         has go || packages golang-go
         # Large programs and libraries to remove sequences from.
         packages libllvm14 libnettle8
-        packages apache2-bin
+        packages apache2-bin ccrypt
         services vsftpd opensmtpd
         has node || packages nodejs
         ;;

@@ -96,7 +96,9 @@ def test_files_in_place_and_a_change_of_key(ccrypt, folder):
     run(ccrypt, "-e", "-r", "-v", "-k", "key", "tree", cwd=folder)
     run(ccrypt, "-x", "-r", "-T", "-k", "both", "tree", cwd=folder)
     assert run(CCRYPT, "-c", "-k", "second", "tree/a.cpt", cwd=folder) == PLAIN
-    assert run(ccrypt, "-c", "-k", "second", "tree/a.cpt", "tree/deep/b.cpt", cwd=folder) == 2 * PLAIN
+    assert (
+        run(ccrypt, "-c", "-k", "second", "tree/a.cpt", "tree/deep/b.cpt", cwd=folder) == 2 * PLAIN
+    )
     run(ccrypt, "-e", "-k", "second", "-y", "tree/a.cpt", "-S", ".x", "key", cwd=folder)
     run(ccrypt, "-d", "-r", "-k", "second", "tree", cwd=folder)
     assert [file.read_bytes() for file in files] == [PLAIN, PLAIN]

@@ -1,4 +1,4 @@
-"""With a workload, the secrets in nginx's own memory are protected too: cached sessions, ticket keys."""
+"""A workload protects the secrets in nginx's own memory too: cached sessions and ticket keys."""
 
 import random
 import shlex

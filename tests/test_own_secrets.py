@@ -1,4 +1,4 @@
-"""Secrets in a program's own memory, found by a workload. Every run uses a key that no trace saw."""
+"""Secrets in a program's own memory, found by a workload. Each run has a key that no trace saw."""
 
 import functools
 import json
@@ -134,7 +134,16 @@ def test_an_over_read_finds_no_key(holders, serving, name, kind):
 def test_the_report_names_each_holder_and_what_was_sent(harden, holders):
     output = holders("pie")[1]
     program = json.loads(run(harden, "show", output, "--format=json"))["program"]
-    expected = {"heap", "stream", "environment", "frame", "global", "thread-local", "mapping", "pool"}
+    expected = {
+        "heap",
+        "stream",
+        "environment",
+        "frame",
+        "global",
+        "thread-local",
+        "mapping",
+        "pool",
+    }
     assert {secret["memory"] for secret in program["secrets"]} == expected
     assert all(secret["protected"] for secret in program["secrets"])
     assert {(sent["to"], sent["copy"]) for sent in program["sent"]} == {("standard output", False)}
@@ -145,7 +154,14 @@ def test_the_report_names_each_holder_and_what_was_sent(harden, holders):
 def test_a_workload_that_leaks_the_key_is_named(harden, tmp_path):
     stock = build(tmp_path / "holders", SOURCES / "own/holders.c")
     (tmp_path / "traced").write_text(TRACED_KEY)
-    command = [harden, stock, "-o", "out", "--secret=file:traced", "--run=echo save | {} heap traced"]
+    command = [
+        harden,
+        stock,
+        "-o",
+        "out",
+        "--secret=file:traced",
+        "--run=echo save | {} heap traced",
+    ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 0
     assert "sent a secret itself to a file" in result.stderr

@@ -34,7 +34,8 @@ def test_the_long_term_domain_is_a_part_of_the_other(report):
         counts = [size[unit] for size in sizes]
         assert 0 < counts[0] < counts[1] < counts[2] < counts[3]
     colours = {part["file"]: {colour for *_, colour in part["ranges"]} for part in report["map"]}
-    assert colours["nginx"] == {"outside"}
+    # The one function inside is the one that calls `crypt_r`.
+    assert colours["nginx"] == {"outside", "connection"}
     assert colours["libssl.so.3"] == {"connection", "never-seen"}
     assert colours["libcrypto.so.3"] >= {"long-term", "long-term-reachable"}
 

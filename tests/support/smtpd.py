@@ -80,7 +80,8 @@ class Smtpd(LoginServer):
         """Logs in, sends a message to that user, and gives the body that is delivered."""
         message = b"Subject: test\n\n" + base64.encodebytes(content)
         with self.session(user, pam=pam, mechanism=mechanism) as client:
-            client.sendmail(*[f"{user}@localhost"] * 2, message.replace(b"\n", b"\r\n"))
+            address = f"{user}@localhost"
+            client.sendmail(address, address, message.replace(b"\n", b"\r\n"))
         inbox = Path(f"/proc/{self.processes[0]}/root/run/home/{user}/Maildir/new")
         wait_until(lambda: any(inbox.glob("*")), "the message", interval=0.02)
         [path] = inbox.iterdir()

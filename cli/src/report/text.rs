@@ -58,9 +58,10 @@ impl Report {
             harden_version,
             ..
         } = self;
-        let means = match self.libraries.is_empty() {
-            true => "a workload's profile".to_owned(),
-            false => format!("the model {domain}"),
+        let means = match self.models.len() {
+            _ if self.libraries.is_empty() => "a workload's profile".to_owned(),
+            0 | 1 => format!("the model {domain}"),
+            _ => format!("the models {}", self.models.join(", ")),
         };
         printable(&match self.kind.as_str() {
             "output" => format!(

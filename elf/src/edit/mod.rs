@@ -158,9 +158,17 @@ impl<'a> Editor<'a> {
         };
         // An empty section would share its address with the next one.
         let size = size.max(1);
+        let (earlier_end, segments) = (self.memory.last().end(), self.memory.loads.len());
         let vaddr = self
             .memory
             .allocate(abi::PF_R | segment_flag, size, align)?;
+        // `strip` would put zeros in place of traps that lie in no section.
+        if segment_flag == abi::PF_X
+            && segments == self.memory.loads.len()
+            && let Some(earlier) = self.sections.added_mut().rfind(|s| s.end() == earlier_end)
+        {
+            earlier.size = vaddr - earlier.vaddr;
+        }
         self.sections.add(Section {
             vaddr,
             size,
