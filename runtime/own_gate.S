@@ -159,7 +159,7 @@ function closing_gate
 
     load_entry rbx
     mov rax, [rbp]
-    test dword ptr [rax - 8], OWN_KEEPS_VECTORS
+    test dword ptr [rax - 8], OWN_PASSES_VECTORS
     jnz .Lvector_arguments
     call clear_vectors
 .Lcleared:

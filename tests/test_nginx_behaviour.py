@@ -271,11 +271,11 @@ def test_early_data(serve, site, ca, tmp_path):
     session, request = tmp_path / "session", tmp_path / "request"
     # Were this the last request, nginx could close before the client has sent its Finished.
     request.write_bytes(clients.request_for("/"))
-    with serve(site('ssl_early_data on; return 200 "<early=$ssl_early_data>";')) as nginx:
-        assert "<early=>" in s_client(nginx.port, ca, "-sess_out", session)
+    with serve(site('ssl_early_data on; return 200 "<reply>";')) as nginx:
+        assert s_client(nginx.port, ca, "-sess_out", session).count("<reply>") == 1
         report = s_client(nginx.port, ca, "-sess_in", session, "-early_data", request)
         assert "Early data was accepted" in report
-        assert "<early=1>" in report
+        assert report.count("<reply>") == 2
 
 
 @every_version

@@ -165,7 +165,9 @@ impl<'a> Editor<'a> {
         // `strip` would put zeros in place of traps that lie in no section.
         if segment_flag == abi::PF_X
             && segments == self.memory.loads.len()
-            && let Some(earlier) = self.sections.added_mut().rfind(|s| s.end() == earlier_end)
+            && let Some(earlier) = (self.sections.entries.iter_mut())
+                .map(|entry| &mut entry.header)
+                .rfind(|s| s.name.starts_with(".harden.") && s.end() == earlier_end)
         {
             earlier.size = vaddr - earlier.vaddr;
         }

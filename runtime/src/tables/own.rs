@@ -44,8 +44,10 @@ pub struct OwnCall {
     pub kind: OwnKind,
     /// A bit for each argument register.
     pub checked: u8,
-    /// Vector registers may hold arguments or the result.
+    /// Vector registers may hold the result.
     pub keeps_vectors: bool,
+    /// A closing gate must leave the vector registers of arguments as they are.
+    pub passes_vectors: bool,
     pub stack_argument_bytes: u32,
 }
 
@@ -66,6 +68,7 @@ impl OwnCall {
             self.keeps_vectors,
             self.stack_argument_bytes > 0,
             self.has_many_arguments(),
+            self.passes_vectors,
         ]);
         let rest = u32::from(self.checked) << 18 | kind << 24 | u32::from(flags) << 27;
         (number < MOST_GATES).then_some(number | rest)

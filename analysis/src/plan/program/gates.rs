@@ -39,6 +39,7 @@ fn on_entry(code: &Code, entry: Place, why: Why) -> OwnGate {
             kind: OwnKind::Opens,
             checked: 0,
             keeps_vectors: code.returns_vectors(entry),
+            passes_vectors: false,
             stack_argument_bytes,
         },
         why,
@@ -75,14 +76,14 @@ pub fn plan(
     }
     let on_calls = calls.into_iter().filter_map(|(at, (kind, checked, why))| {
         let call = code.call_at(at)?;
-        let takes_vectors = kind == OwnKind::Closes && code.takes_vectors(at, call);
         Some(OwnGate {
             at,
             branch: Some(call.branch),
             call: OwnCall {
                 kind,
                 checked,
-                keeps_vectors: takes_vectors || code.needs_vectors_after(at, call),
+                keeps_vectors: code.needs_vectors_after(at, call),
+                passes_vectors: kind == OwnKind::Closes && code.needs_vectors_during(at, call),
                 stack_argument_bytes: stack_bytes(code, call),
             },
             why,

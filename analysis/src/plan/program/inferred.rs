@@ -23,7 +23,7 @@ fn rules(target: &Target) -> impl Iterator<Item = (&model::Secret, usize)> {
         let is_plain = rule.bytes.source == model::Source::Argument
             && rule.bytes.form == Form::AsIs
             && rule.bytes.plus == 0;
-        (is_plain && rule.bytes.number < 6).then_some((rule, rule.bytes.number as usize))
+        is_plain.then_some((rule, rule.bytes.number as usize))
     })
 }
 
@@ -58,7 +58,10 @@ pub fn add(target: &Target, code: &Code, secrets: &mut Secrets) {
                 let is_constant = rule.length.source == model::Source::Constant;
                 let length = if is_constant { rule.length.number } else { 1 };
                 search.length = rule.size.map_or(length.max(1), u64::from);
-                search.follow(entry, call.arguments[argument], &[], 0);
+                // Arguments on the stack are not told apart.
+                if let Some(value) = call.arguments.get(argument).copied().or(call.stacked) {
+                    search.follow(entry, value, &[], 0);
+                }
             }
         }
     }

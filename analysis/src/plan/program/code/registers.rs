@@ -136,7 +136,7 @@ impl Code {
     }
 
     /// Both ends must agree. Otherwise the registers hold only what some copy left there.
-    pub fn takes_vectors(&self, at: Place, call: &Call) -> bool {
+    fn takes_vectors(&self, at: Place, call: &Call) -> bool {
         let may_give = |owner| {
             let given = self.fate(owner, VECTOR_ARGUMENTS);
             let mut results = self
@@ -178,6 +178,12 @@ impl Code {
         }
         let fate = self.fate_after(at, call);
         fate.read != 0 || ((fate.returned || !fate.passed.is_empty()) && may_return_them())
+    }
+
+    /// Whether they hold arguments, or values that the callee is known to leave alone.
+    pub fn needs_vectors_during(&self, at: Place, call: &Call) -> bool {
+        self.takes_vectors(at, call)
+            || (!self.follows_the_abi(&call.callee) && self.needs_vectors_after(at, call))
     }
 
     pub fn returns_vectors(&self, entry: Place) -> bool {
