@@ -80,8 +80,14 @@ label own_return
     jnz 1f
     movups xmm0, [VECTORS]
     movups xmm1, [VECTORS + 16]
+    // A closing gate may have let the remains of a copy through in place of arguments.
+1:  pxor xmm15, xmm15
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
+    movups [VECTORS + 16 * \n], xmm15
+    .endr
+    movups xmm15, [VECTORS + 16 * 15]
     .cfi_remember_state
-1:  leave
+    leave
     .cfi_def_cfa rsp, 8
     .cfi_restore rbp
     ret

@@ -135,20 +135,43 @@ impl Code {
             }
     }
 
-    /// Both ends must agree. Otherwise the registers hold only what some copy left there.
-    fn takes_vectors(&self, at: Place, call: &Call) -> bool {
-        let may_give = |owner| {
-            let given = self.fate(owner, VECTOR_ARGUMENTS);
-            let mut results = self
-                .sites(owner)
-                .filter(|(_, c)| c.branch.kind == BranchKind::Call);
-            given.read != 0
-                || given.passed.contains(&at)
-                || self.is_floating(owner, 0)
-                || results.any(|(at, call)| self.fate_after(at, call).read != 0)
+    fn reads_vectors(&self, call: &Call, depth: usize) -> bool {
+        let Callee::Own(entry) = call.callee else {
+            return false;
         };
+        let fate = self.fate(entry, VECTOR_ARGUMENTS | RAX);
+        let mut onward = fate.passed.iter().filter_map(|&at| self.call_at(at));
+        fate.read & RAX == 0
+            && (fate.read != 0
+                || (depth < DEPTH && onward.any(|next| self.reads_vectors(next, depth + 1))))
+    }
+
+    /// Where neither end is sure, both must agree. Otherwise the registers hold only what some
+    /// copy left there.
+    fn takes_vectors(&self, at: Place, call: &Call) -> bool {
         call.counts_vectors
-            || (self.may_take_vectors(call, 0) && self.owner(at).is_none_or(may_give))
+            || self.reads_vectors(call, 0)
+            || (self.may_take_vectors(call, 0) && self.may_give_vectors(at, 0))
+    }
+
+    fn may_give_vectors(&self, at: Place, depth: usize) -> bool {
+        let Some(owner) = self.owner(at).filter(|_| depth < DEPTH) else {
+            return true;
+        };
+        let was_given = || {
+            let callers = self.callers(owner);
+            callers.is_empty()
+                || self.follows_the_abi(&Callee::Own(owner))
+                || (callers.iter()).any(|&caller| self.may_give_vectors(caller, depth + 1))
+        };
+        let given = self.fate(owner, VECTOR_ARGUMENTS);
+        let mut results = self
+            .sites(owner)
+            .filter(|(_, c)| c.branch.kind == BranchKind::Call);
+        given.read != 0
+            || self.is_floating(owner, 0)
+            || results.any(|(at, call)| self.fate_after(at, call).read != 0)
+            || (given.passed.contains(&at) && was_given())
     }
 
     /// Whether a function works with floating-point numbers, or calls one that does.
