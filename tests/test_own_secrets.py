@@ -217,7 +217,16 @@ def test_one_line_reader_serves_a_key_and_a_prompt(harden, tmp_path, flags):
     assert seen[1][1:] == ([True, False], False, set())
 
 
-CROSSINGS = ["exceptions", "jumps", "threads", "processes", "signals", "numbers", "strings"]
+CROSSINGS = [
+    "exceptions",
+    "jumps",
+    "threads",
+    "processes",
+    "signals",
+    "numbers",
+    "vectors",
+    "strings",
+]
 
 
 @pytest.fixture(scope="module", params=["every case traced", "no case traced"])

@@ -1,5 +1,5 @@
-// A toy keyed hash with a key schedule, standing for cipher code inside a program. The tests compute
-// the same values. Its functions are left to the compiler to inline or not.
+// A toy keyed hash with a key schedule, standing for cipher code inside a program. The tests
+// compute the same values. Its functions are left to the compiler to inline or not.
 #pragma once
 
 #include <stddef.h>

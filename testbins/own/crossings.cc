@@ -140,6 +140,19 @@ SEPARATE double weigh(const cipher *key, double scale, long a, long b, long c, l
     return show(scale) * (mac(key, "text") % 1000) + static_cast<double>(g);
 }
 
+using Lanes = int __attribute__((vector_size(16)));
+
+SEPARATE void show_lanes(Lanes lanes) {
+    lanes += lanes;
+    printf("%d %d %d %d\n", lanes[0], lanes[1], lanes[2], lanes[3]);
+}
+
+SEPARATE void vectors(const cipher *key, int seed) {
+    volatile unsigned char first = key->key[0];
+    show_lanes(Lanes{seed, 2, 3, 4});
+    printf("%d\n", first == key->key[0]);
+}
+
 SEPARATE void numbers(const cipher *key, long seed) {
     auto scale = static_cast<double>(seed);
     printf("%f\n", weigh(key, scale, seed, 2, 3, 4, 5, 6, seed + 7));
@@ -173,6 +186,8 @@ int main(int count, char **arguments) { // NOLINT(bugprone-exception-escape): on
             signals(&key);
         else if (!strcmp(name, "numbers"))
             numbers(&key, count);
+        else if (!strcmp(name, "vectors"))
+            vectors(&key, count);
         else if (!strcmp(name, "strings"))
             strings(&key);
         else

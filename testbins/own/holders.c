@@ -1,5 +1,5 @@
-// Keeps a key in the kind of memory that its first argument names, and serves a command on each line
-// of its input. Built from this file alone.
+// Keeps a key in the kind of memory that its first argument names, and serves a command on each
+// line of its input. Built from this file alone.
 //
 //     mac TEXT      the keyed hash                           traced
 //     where         the key's address, as another bug would  traced

@@ -1,5 +1,5 @@
-// One line reader for a key and for prompts, as in Listing 2 of the CryptoMPK paper. It prints where
-// each line lies. The key's must be protected, and a prompt's must not.
+// One line reader for a key and for prompts, as in Listing 2 of the CryptoMPK paper. It prints
+// where each line lies. The key's must be protected, and a prompt's must not.
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
