@@ -108,17 +108,18 @@ def _run_pair(
 
 
 def _cpu_time(server: Server, work: Callable[[], None]) -> int:
-    def total() -> int:
+    def counters() -> dict[int, int]:
         # The kernel brings a counter up to date when its thread goes to sleep.
         server.wait_until_idle()
-        files = [processes.proc_file(thread, "schedstat") for thread in server.threads]
-        if not files or not all(files):
+        files = {thread: processes.proc_file(thread, "schedstat") for thread in server.threads}
+        if not files.get(server.worker):
             raise SetupError(f"/proc/{server.worker}/schedstat: missing; did the worker exit?")
-        return sum(int(file.split()[0]) for file in files)
+        return {thread: int(file.split()[0]) for thread, file in files.items() if file}
 
-    before = total()
+    # Apache has a thread that ends soon after the start.
+    before = counters()
     work()
-    return total() - before
+    return sum(time - before.get(thread, 0) for thread, time in counters().items())
 
 
 @contextlib.contextmanager

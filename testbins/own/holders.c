@@ -69,7 +69,7 @@ static SEPARATE void load(struct cipher *cipher, const char *how, const char *pa
 
 static void print_hex(const volatile char *bytes, size_t count) {
     for (size_t i = 0; i < count; i++)
-        printf("%02x", (unsigned char)bytes[i]);
+        printf("%02x", (unsigned char)bytes[i]); // NOLINT(clang-analyzer-core.CallAndMessage)
     puts("");
 }
 
@@ -134,6 +134,7 @@ int main(int count, char **arguments) {
 #endif
     if (!strcmp(kind, "frame")) {
         serve_from_frame(session, arguments[2]);
+        free(session);
         return 0;
     }
     if (!strcmp(kind, "global")) {

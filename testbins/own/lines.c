@@ -11,12 +11,12 @@ enum { LONGEST_LINE = 128 };
 
 SEPARATE char *read_line(int file) {
     char *line = malloc(LONGEST_LINE);
+    if (!line)
+        exit(1);
     int length = 0;
-    while (line && length < LONGEST_LINE - 1 && read(file, line + length, 1) == 1 &&
-           line[length] != '\n')
+    while (length < LONGEST_LINE - 1 && read(file, line + length, 1) == 1 && line[length] != '\n')
         length++;
-    if (line)
-        line[length] = '\0';
+    line[length] = '\0';
     return line;
 }
 
