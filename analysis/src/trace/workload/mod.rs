@@ -263,7 +263,9 @@ impl Recorder<'_> {
         if leads.pools.is_empty() && first.pools.iter().any(is_in_blocks) {
             (self.notify)(Notice::Warning(
                 "secrets lie in a pool whose pieces cannot be replaced, so its blocks are protected \
-                 whole; with other inputs they may land in another block, so check with `harden scan`",
+                 whole; with other inputs they may land in another block, and public pieces that land \
+                 in a protected one may abort the program, so check with `harden scan` and stage with \
+                 --on-violation log",
             ));
         }
         let Some(last) = last else {
