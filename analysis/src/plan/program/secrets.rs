@@ -317,7 +317,16 @@ impl Secrets {
                 } else {
                     Memory::Global
                 };
-                Secret::new(memory, vec![Place::new(number, Vaddr(bytes.start))])
+                let held = trace.workload.holders.iter().filter(|h| h.1.is_secret());
+                let mut traced = held.filter_map(|(holder, _)| holder.variable());
+                Secret {
+                    inferred: !traced.any(|(file, local, seen)| {
+                        (trace.number(file), local) == (Some(number), thread_local)
+                            && seen.start < bytes.end
+                            && bytes.start < seen.end
+                    }),
+                    ..Secret::new(memory, vec![Place::new(number, Vaddr(bytes.start))])
+                }
             };
             self.listed.extend(found.moved.iter().map(|moved| Secret {
                 name: moved.name.clone(),
