@@ -47,6 +47,17 @@ unsigned long handler_mask(int number) {
     return handlers[number].mask | (handlers[number].flags & SA_NODEFER ? 0 : bit_of(number));
 }
 
+// The kernel would also reset a handler for a fault that the runtime mends, so SA_RESETHAND is kept
+// from it for the watched signals.
+void handler_starts(int number) {
+    struct kernel_action action;
+    if (!is_watched(number) || !(handlers[number].flags & SA_RESETHAND) ||
+        KERNEL(rt_sigaction, number, NULL, &action, sizeof action.mask) != 0)
+        return;
+    action.function = default_signal_entry;
+    KERNEL(rt_sigaction, number, &action, NULL, sizeof action.mask);
+}
+
 static bool is_entry(const void *handler) {
     return handler == signal_entry || handler == default_signal_entry;
 }
@@ -89,7 +100,7 @@ void handlers_adopt(int number) {
     action.function = stand_in(number, action.function, action.mask, action.flags);
     action.mask = ALL_SIGNALS;
     if (is_watched(number))
-        action.flags |= SA_SIGINFO;
+        action.flags = (action.flags | SA_SIGINFO) & ~(unsigned long)SA_RESETHAND;
     KERNEL(rt_sigaction, number, &action, NULL, sizeof action.mask);
 }
 
@@ -105,7 +116,7 @@ EXPORT int sigaction(int number, const struct sigaction *action, struct sigactio
         if (is_entry(ours.sa_sigaction))
             ours.sa_mask.__val[0] = ALL_SIGNALS;
         if (is_watched(number))
-            ours.sa_flags |= SA_SIGINFO;
+            ours.sa_flags = (int)((ours.sa_flags | SA_SIGINFO) & ~SA_RESETHAND);
     }
     if (NEXT(sigaction)(number, action ? &ours : NULL, old) != 0) {
         handlers[number] = before;
@@ -114,6 +125,8 @@ EXPORT int sigaction(int number, const struct sigaction *action, struct sigactio
     if (old) {
         if (is_watched(number) && !(old->sa_sigaction == signal_entry && before.flags & SA_SIGINFO))
             old->sa_flags &= ~SA_SIGINFO;
+        if (old->sa_sigaction == signal_entry)
+            old->sa_flags |= (int)(before.flags & SA_RESETHAND);
         if (is_our_mask(old->sa_mask.__val[0]))
             old->sa_mask.__val[0] = old->sa_sigaction == default_signal_entry ? 0 : before.mask;
         old->sa_sigaction = as_installed(old->sa_sigaction, before);

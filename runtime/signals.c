@@ -27,6 +27,7 @@ static void dispatch(int number, siginfo_t *info, ucontext_t *context, bool has_
     unsigned long hidden = number == SIGSEGV ? 0 : mask & 1UL << (SIGSEGV - 1);
     bool was_hidden = hidden && masks_hide(true);
     mask &= ~hidden;
+    handler_starts(number);
     KERNEL(rt_sigprocmask, SIG_SETMASK, &mask, NULL, KERNEL_SIGSET_SIZE);
     handler_for(number)(number, info, context);
     if (hidden)

@@ -47,6 +47,7 @@ struct suspension {
 void handlers_start(void);
 void handlers_adopt(int number);
 handler_function *handler_for(int number);
+void handler_starts(int number);
 bool handler_gets_info(int number);
 unsigned long handler_mask(int number); // What the program wants blocked while the handler runs.
 

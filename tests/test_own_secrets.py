@@ -226,6 +226,7 @@ CROSSINGS = [
     "numbers",
     "vectors",
     "strings",
+    "one-shot",
 ]
 
 

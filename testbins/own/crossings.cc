@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <fcntl.h>
+#include <memory>
 #include <pthread.h>
 #include <stdexcept>
 #include <string>
@@ -158,6 +159,36 @@ SEPARATE void numbers(const cipher *key, long seed) {
     printf("%f\n", weigh(key, scale, seed, 2, 3, 4, 5, 6, seed + 7));
 }
 
+void say_fault(int) {
+    (void)!write(STDOUT_FILENO, "fault\n", 6);
+}
+
+struct Holder {
+    const cipher *volatile key;
+};
+
+// Where no trace saw this, each read is a fault that the runtime mends.
+SEPARATE void peek(const Holder *holder) {
+    for (int i = 0; i < 3; i++)
+        printf("%d\n", holder->key->key[i] != 0);
+    fflush(stdout);
+}
+
+// The handler runs once, and only for the program's own signal.
+SEPARATE void one_shot(const Holder *holder) {
+    struct sigaction action = {};
+    action.sa_handler = say_fault;
+    action.sa_flags = static_cast<int>(SA_RESETHAND);
+    sigaction(SIGSEGV, &action, nullptr);
+    peek(holder);
+    sigaction(SIGSEGV, nullptr, &action);
+    printf("%d %d\n", action.sa_handler == say_fault, (action.sa_flags & SA_RESETHAND) != 0);
+    raise(SIGSEGV);
+    sigaction(SIGSEGV, nullptr, &action);
+    printf("%d\n", action.sa_handler == SIG_DFL);
+    peek(holder);
+}
+
 SEPARATE void strings(const cipher *key) {
     std::string text(reinterpret_cast<const char *>(key->key), KEY_SIZE);
     text += text;
@@ -171,6 +202,7 @@ int main(int count, char **arguments) { // NOLINT(bugprone-exception-escape): on
     if (count < 2 || read(open(arguments[1], O_RDONLY), key.key, KEY_SIZE) != KEY_SIZE)
         return 2;
     expand(&key);
+    const auto holder = std::make_unique<Holder>(Holder{&key});
     printf("%08x\n", with_key(&key, 1, 0));
     for (int i = 2; i < count; i++) {
         const char *name = arguments[i];
@@ -186,6 +218,8 @@ int main(int count, char **arguments) { // NOLINT(bugprone-exception-escape): on
             signals(&key);
         else if (!strcmp(name, "numbers"))
             numbers(&key, count);
+        else if (!strcmp(name, "one-shot"))
+            one_shot(holder.get());
         else if (!strcmp(name, "vectors"))
             vectors(&key, count);
         else if (!strcmp(name, "strings"))
