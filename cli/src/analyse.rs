@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use crate::interrupt;
 use crate::loading::Loading;
+use crate::masking::Masking;
 use crate::progress::Progress;
 
 pub struct Analysis {
@@ -45,6 +46,7 @@ pub struct Ingredients<'a> {
     pub profiles: &'a [PathBuf],
     pub workloads: &'a crate::workload::Args,
     pub logs_violations: bool,
+    pub masking: &'a Masking,
 }
 
 pub enum Recording {
@@ -129,6 +131,7 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Pro
 
 pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
     let Ingredients { loading, .. } = *ingredients;
+    let mask = ingredients.masking.generator(&input)?;
     let mut target = loading.load(input)?;
     let mut workloads = read_workloads(loading, &mut target, ingredients.profiles)?;
     // A mistake in the other files should not wait for the workloads.
@@ -151,7 +154,14 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
     });
     let profile = profile_of_models(&mut target, profiles, progress)?;
     let logs_violations = ingredients.logs_violations;
-    let plan = Plan::make(&target, &profile, workload.as_ref(), &log, logs_violations)?;
+    let plan = Plan::make(
+        &target,
+        &profile,
+        workload.as_ref(),
+        &log,
+        logs_violations,
+        mask,
+    )?;
     let protects_own = plan
         .program
         .secrets
@@ -185,7 +195,7 @@ fn profile_of_models(
         let traced = given.map_or_else(|| find_profile(&alone, progress), Ok);
         let usable = traced.and_then(|profile| {
             if !is_essential {
-                Plan::make(&alone, &profile, None, &Log::default(), false)?;
+                Plan::make(&alone, &profile, None, &Log::default(), false, None)?;
             }
             Ok(profile)
         });

@@ -6,6 +6,7 @@ mod bundle;
 mod degadget;
 mod interrupt;
 mod loading;
+mod masking;
 mod output;
 mod progress;
 mod protect;

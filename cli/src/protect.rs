@@ -7,9 +7,11 @@ use anyhow::{Result, bail};
 use harden_analysis::plan::Program;
 use harden_analysis::{digest, shown};
 use harden_rewriter::domain;
+use harden_runtime::mask::Generator;
 
 use crate::analyse::{Analysis, Ingredients, analyse};
 use crate::loading::Loading;
+use crate::masking::Masking;
 use crate::output::{self, Format};
 use crate::progress::Progress;
 use crate::publish::Destination;
@@ -22,7 +24,7 @@ const PLAN_ID_SIZE: usize = 32;
 #[derive(clap::Args)]
 #[group(args = ["run", "secret", "public", 
     "input", "output", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
-    "sysroot",
+    "sysroot", "mask", "mask_generator",
 ])]
 pub struct Args {
     /// The program or library to protect; it is never changed
@@ -35,6 +37,8 @@ pub struct Args {
     profiles: Vec<PathBuf>,
     #[command(flatten)]
     workloads: crate::workload::Args,
+    #[command(flatten)]
+    masking: Masking,
     /// What an access to protected memory from the wrong code does
     #[arg(long, value_enum, default_value_t)]
     on_violation: OnViolation,
@@ -102,6 +106,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         profiles: &args.profiles,
         workloads: &args.workloads,
         logs_violations: log.is_some(),
+        masking: &args.masking,
     };
     let mut analysis = analyse(input, &ingredients, progress)?;
     destination.spares(&analysis)?;
@@ -147,8 +152,8 @@ fn plan_id(
         target,
         profile,
         workload,
+        plan,
         log,
-        ..
     }: &Analysis,
     logs_violations: bool,
 ) -> Result<String> {
@@ -162,5 +167,7 @@ fn plan_id(
         harden_runtime::embedded::LIBRARY,
         env!("CARGO_PKG_VERSION").as_bytes(),
     ];
-    Ok(digest(parts.map(digest).concat().as_bytes())[..PLAN_ID_SIZE].to_owned())
+    let mut named = parts.map(digest).concat();
+    named.extend(plan.mask.map(Generator::name));
+    Ok(digest(named.as_bytes())[..PLAN_ID_SIZE].to_owned())
 }

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::analyse::{Ingredients, Recording, analyse};
 use crate::loading::Loading;
+use crate::masking::Masking;
 use crate::output::{self, Format};
 use crate::progress::Progress;
 use crate::report::{Report, ReportFile};
@@ -25,11 +26,19 @@ pub struct Args {
     profiles: Vec<PathBuf>,
     #[command(flatten)]
     workloads: crate::workload::Args,
+    #[command(flatten)]
+    masking: Masking,
     /// Also write the result as JSON or HTML, by the file's extension
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
     loading: Loading,
+}
+
+impl Args {
+    fn asks_for_plan(&self) -> bool {
+        !self.profiles.is_empty() || !self.workloads.is_empty() || self.masking.mask
+    }
 }
 
 pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
@@ -39,8 +48,8 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let recording = is_readable.then(|| Recording::open(&args.input));
     if let Some(recording) = recording.transpose()?.flatten() {
         ensure!(
-            args.profiles.is_empty() && args.workloads.is_empty() && args.report.is_none(),
-            "{at}: is not a program or a library; leave out --profile, --run and --report"
+            !args.asks_for_plan() && args.report.is_none(),
+            "{at}: is not a program or a library; leave out --mask, --profile, --run and --report"
         );
         match recording {
             Recording::Profile(profile) => show_profile(&profile, format)?,
@@ -58,8 +67,8 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         .transpose()?;
     let report = if image.version_note(harden_runtime::NOTE_PREFIX).is_some() {
         ensure!(
-            args.profiles.is_empty() && args.workloads.is_empty(),
-            "{at}: is already hardened; give --profile and --run with the original"
+            !args.asks_for_plan(),
+            "{at}: is already hardened; give --mask, --profile and --run with the original"
         );
         // Only the runtime itself names no folder, and it lies in that folder.
         let folder = libraries_folder(&image).unwrap_or_default();
@@ -70,6 +79,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
             profiles: &args.profiles,
             workloads: &args.workloads,
             logs_violations: false,
+            masking: &args.masking,
         };
         Report::of_plan(&analyse(image, &ingredients, progress)?)
     };

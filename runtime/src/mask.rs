@@ -12,6 +12,17 @@ pub enum Generator {
     Rdrand,
 }
 
+impl Generator {
+    /// As `--mask-generator` takes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Aes => "aes",
+            Self::Xorshift => "xorshift",
+            Self::Rdrand => "rdrand",
+        }
+    }
+}
+
 /// Distances from the thread pointer.
 pub const PAD_16: i64 = 0x180;
 pub const PAD_KEY: i64 = 0x190;

@@ -23,8 +23,8 @@ pub enum Callee {
 pub struct CallGate {
     pub callee: Callee,
     pub change: Change,
-    /// The trace took one of its branches.
-    pub seen: bool,
+    /// The trace took one of its branches, so calls that need no gate should pass it quickly.
+    pub hot: bool,
     pub many_arguments: bool,
     pub wide_result: bool,
     pub branches: Vec<Branch>,
@@ -68,12 +68,12 @@ pub fn plan(
         let gate = shared.entry((callee, change)).or_insert(CallGate {
             callee,
             change,
-            seen,
+            hot: seen,
             many_arguments: true,
             wide_result: true,
             branches: Vec::new(),
         });
-        gate.seen |= seen;
+        gate.hot |= seen;
         gate.branches.push(branch);
     }
     for gate in shared.values_mut() {

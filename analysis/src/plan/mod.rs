@@ -19,6 +19,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use harden_elf::Vaddr;
+use harden_runtime::mask::Generator;
 
 pub use bindings::Binding;
 pub use calls::{CallGate, Callee};
@@ -69,6 +70,8 @@ pub struct Plan {
     pub long_term: LongTerm,
     pub globals: Globals,
     pub program: Program,
+    /// Where masks come from, if secrets are masked.
+    pub mask: Option<Generator>,
     pub warnings: Vec<Warning>,
 }
 
@@ -80,6 +83,7 @@ impl Plan {
         workload: Option<&Workload>,
         log: &Log,
         labels_objects: bool,
+        mask: Option<Generator>,
     ) -> Result<Self> {
         let heap = heap::plan(target, profile);
         let globals = globals::plan(target, profile);
@@ -161,6 +165,13 @@ impl Plan {
                 }
             }
         }
+        if mask.is_some() {
+            // A hot stub leads straight to the original, which must not run inside a domain.
+            let entries = members.iter_mut().flat_map(|own| &mut own.gates.gates);
+            entries.for_each(|gate| gate.hot = false);
+            let calls = local.iter_mut().flat_map(|own| &mut own.calls);
+            calls.for_each(|gate| gate.hot = false);
+        }
         Ok(Self {
             members,
             local,
@@ -180,6 +191,7 @@ impl Plan {
             program,
             heap,
             globals,
+            mask,
         })
     }
 }

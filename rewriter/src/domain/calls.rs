@@ -59,7 +59,7 @@ pub fn prepare(
         };
         let request = Request {
             has_landing_pad: false,
-            hot: (gate.seen && owner == index).then_some(address),
+            hot: (gate.hot && owner == index).then_some(address),
             change: gate.change,
         };
         let entry = Gate {
