@@ -8,17 +8,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cpu, exposure, filters, footprint, speed, table, tracing
+from bench import audit, cpu, exposure, filters, footprint, masking, speed, table, tracing
 from bench.servers import ApacheTestbed, Testbed, with_own_libraries
 from tests.support import product
 from tests.support.apache import APACHE, WITH_SSL
 from tests.support.keys import OPENSSL
+from tests.support.mask_cases import CASES, Case, Programs
 from tests.support.nginx import NGINX
 from tests.support.processes import SetupError
 
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
-SCENARIOS += ["apache", *filters.FILTERS, "tracing"]
+SCENARIOS += ["apache", *filters.FILTERS, "tracing", "masking", "masking-nginx"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -26,6 +27,12 @@ def at_least_two(text: str) -> int:
     if int(text) < 2:
         raise argparse.ArgumentTypeError("must be 2 or more")
     return int(text)
+
+
+def named_cases(name: str) -> list[Case]:
+    if cases := [case for case in CASES if name in (str(case), *case)]:
+        return cases
+    raise argparse.ArgumentTypeError(f"choose from {', '.join(map(str, CASES))}, or half of one")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,13 +44,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--curve", choices=CURVES, default="X25519", help="key exchange (default: X25519)")
     add("--tls", choices=["1.2", "1.3"], default="1.3", help="protocol version (default: 1.3)")
     add("--nginx", type=Path, default=NGINX, metavar="PATH", help=f"stock (default: {NGINX})")
+    add("--case", type=named_cases, action="extend", help="for masking, such as mbedtls or aes")
+    add("--generator", choices=masking.VARIANTS, action="append", help="for masking (default: all)")
     other = parser.add_mutually_exclusive_group().add_argument
     other("--hardened", type=Path, metavar="PATH", help="measure this output; do not harden")
     other("--aa", action="store_true", help="compare stock with itself, to show the noise")
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - set(SCENARIOS):
         parser.error(f"no scenario {min(unknown)!r}; choose from {', '.join(SCENARIOS)}")
-    excluded = {"size", "hardening", "exposure"} if arguments.aa else {"hardening"}
+    excluded = {"hardening", "masking-nginx", *(["size", "exposure"] if arguments.aa else [])}
     if arguments.aa or arguments.hardened:
         if conflict := excluded.intersection(arguments.scenarios):
             parser.error(f"{min(conflict)!r} needs a fresh output; leave out --aa and --hardened")
@@ -130,6 +139,52 @@ def measure_speed(arguments: argparse.Namespace, folder: Path) -> list[table.Row
     return rows
 
 
+def measure_masking(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+    programs = Programs(product.find_harden(), folder)
+    cases = [case for case in CASES if case in (arguments.case or CASES)]
+    variants = arguments.generator or masking.VARIANTS
+    rows = []
+    for variant in variants:
+        progress(f"measuring: masking, {variant}")
+        results = []
+        for case in cases:
+            results += [
+                masking.compare(programs, case, variant, arguments.pairs, same=arguments.aa)
+            ]
+            rows.append(table.masking_row(f"{variant}, {case}", results[-1]))
+        title = f"{variant}, geometric mean of {len(cases)}"
+        has_target = variant == masking.DEFAULT and cases == CASES
+        rows += [
+            table.masking_mean_row(title, masking.geometric_mean(results), has_target=has_target)
+        ]
+    if masking.DEFAULT in variants and not arguments.aa:
+        gated, masked = (
+            sum(masking.keyed_bytes(programs, case, generator) for case in cases)
+            for generator in (None, masking.DEFAULT)
+        )
+        rows.append(table.masked_memory_row(f"sum of {len(cases)}", gated, masked))
+    return rows
+
+
+def measure_masked_nginx(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+    folder.mkdir()
+    stock, gated, masked = arguments.nginx, folder / "gated", folder / "masked"
+    harden(stock, gated, timed=False)
+    footprint.run_harden(product.find_harden(), stock, masked, None, "--mask")
+    served = with_own_libraries(stock, folder / "stock")
+    testbed = Testbed(folder, CURVES[arguments.curve], arguments.tls)
+    testbed.pin_client()
+    rows = []
+    for scenario in cpu.SCENARIOS.values():
+        progress(f"measuring: masking, {scenario.title}")
+        result = cpu.compare(testbed, served, masked, scenario, arguments.pairs, arguments.rounds)
+        rows.append(table.masking_row(f"nginx, {scenario.title}", result))
+    keyed = (
+        footprint.worker_memory(testbed, each, footprint.keyed_bytes) for each in (gated, masked)
+    )
+    return [*rows, table.masked_memory_row("nginx", *keyed)]
+
+
 def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     audit_rows = []
     # This goes first, because the other scenarios pin the process to one core.
@@ -151,6 +206,10 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
         progress(f"measuring: tracing {scenario.title}")
         result = tracing.measure(product.find_harden(), scenario, folder / "tracing")
         rows += table.tracing_rows(result)
+    if "masking" in arguments.scenarios:
+        rows += measure_masking(arguments, folder / "masking")
+    if "masking-nginx" in arguments.scenarios:
+        rows += measure_masked_nginx(arguments, folder / "masking-nginx")
     return rows + audit_rows
 
 

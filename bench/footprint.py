@@ -6,11 +6,12 @@ import re
 import resource
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.servers import Testbed
-from tests.support import clients, processes
+from tests.support import clients, memory, processes
 from tests.support.processes import SetupError
 
 CONNECTIONS = 1000
@@ -37,7 +38,13 @@ def _resident_bytes(pid: int) -> int:
     return int(match[1]) << 10 if match else 0
 
 
-def worker_memory(testbed: Testbed, binary: Path) -> int:
+def keyed_bytes(pid: int) -> int:
+    return sum(part.resident for part in memory.mappings(pid) if part.key)
+
+
+def worker_memory(
+    testbed: Testbed, binary: Path, count: Callable[[int], int] = _resident_bytes
+) -> int:
     """Resident bytes with many connections open, each after one request."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(2 * CONNECTIONS, hard)), hard))
@@ -45,7 +52,7 @@ def worker_memory(testbed: Testbed, binary: Path) -> int:
         for _ in range(CONNECTIONS):
             clients.get(stack.enter_context(clients.connect(server.port, testbed.tls)), "/1k")
         processes.wait_until_asleep(server.worker)
-        return _resident_bytes(server.worker)
+        return count(server.worker)
 
 
 def file_sizes(stock: Path, hardened: Path) -> list[FileSize]:

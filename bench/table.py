@@ -19,6 +19,8 @@ MAX_AUDIT_RATIO = 1.5
 MAX_AUDIT_MEMORY_RATIO = 1.5
 MAX_TRACING_RATIO = 50
 MAX_TRACING_GROWTH = 1.10
+MAX_MASKING_RATIO = 2.4
+MAX_MASKED_MEMORY_RATIO = 2
 
 MISSED = "MISSED"
 
@@ -68,6 +70,23 @@ def tracing_rows(result: tracing.Result) -> list[Row]:
         Row(f"tracing: CPU, {result.title}", *times, f"{ratio:.0f} times", target, verdict),
         _bytes_row(memory, result.short_peak, result.long_peak, MAX_TRACING_GROWTH),
     ]
+
+
+def masking_row(title: str, result: Comparison) -> Row:
+    low, high = result.interval
+    times = f"{result.stock_ns / 1000:,.1f} us", f"{result.hardened_ns / 1000:,.1f} us"
+    return Row(f"masking: {title}", *times, f"{result.ratio:.2f} times [{low:.2f}, {high:.2f}]")
+
+
+def masking_mean_row(title: str, ratio: float, *, has_target: bool) -> Row:
+    row = Row(f"masking: {title}", change=f"{ratio:.2f} times")
+    target, verdict = f"{MAX_MASKING_RATIO} times", _verdict(ratio, MAX_MASKING_RATIO)
+    return row._replace(target=target, verdict=verdict) if has_target else row
+
+
+def masked_memory_row(title: str, gated: int, masked: int) -> Row:
+    measure = f"masking: keyed memory without and with, {title}"
+    return _bytes_row(measure, gated, masked, MAX_MASKED_MEMORY_RATIO)
 
 
 def memory_row(stock: int, hardened: int) -> Row:

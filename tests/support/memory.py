@@ -25,14 +25,14 @@ class Mapping:
     start: int
     end: int
     name: str
-    resident: bool
+    resident: int
     key: int
 
 
 def mappings(pid: int) -> list[Mapping]:
     entry = r"^(\w+)-(\w+) (?:\S+ ){3}\d+ *([^\n]*)$.*?^Rss: +(\d+).*?^ProtectionKey: +(\d+)"
     return [
-        Mapping(int(start, 16), int(end, 16), Path(name).name, rss != "0", int(key))
+        Mapping(int(start, 16), int(end, 16), Path(name).name, int(rss) << 10, int(key))
         for start, end, name, rss, key in re.findall(entry, proc_file(pid, "smaps"), re.M | re.S)
     ]
 
@@ -43,7 +43,7 @@ def find(pid: int, needle: bytes) -> list[tuple[int, int]]:
     with Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory:
         for part in mappings(pid):
             with contextlib.suppress(OSError, OverflowError):
-                size = (part.end - part.start) * part.resident
+                size = part.end - part.start if part.resident else 0
                 contents = os.pread(memory.fileno(), size, part.start)
                 starts = re.finditer(re.escape(needle), contents)
                 found += [(part.start + match.start(), part.key) for match in starts]
