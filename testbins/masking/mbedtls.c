@@ -34,6 +34,18 @@ static void aes(const struct request *request, void *unused) {
     answer(request->output, request->text.size);
 }
 
+// Not a case, and not traced: what the library does for each block where there is no AES-NI.
+static void aes_by_tables(const struct request *request, void *unused) {
+    (void)unused;
+    mbedtls_aes_context context;
+    mbedtls_aes_init(&context);
+    REQUIRE(mbedtls_aes_setkey_enc(&context, request->key.data, 8 * request->key.size) == 0);
+    for (size_t at = 0; at < request->text.size; at += 16)
+        mbedtls_internal_aes_encrypt(&context, request->text.data + at, request->output + at);
+    mbedtls_aes_free(&context);
+    answer(request->output, request->text.size);
+}
+
 // Decodes the text and encodes it again, as when a key is read from PEM and written back.
 static void base64(const struct request *request, void *unused) {
     (void)unused;
@@ -118,6 +130,7 @@ static void sign(const struct request *request, void *loaded) {
 
 const struct operation operations[] = {
     {"aes", aes, NULL, NULL},
+    {"aes-by-tables", aes_by_tables, NULL, NULL},
     {"base64", base64, NULL, NULL},
     {"chacha20", chacha20, NULL, NULL},
     {"ecdh", ecdh, load_ecdh, free_party},

@@ -20,6 +20,8 @@ ALGORITHMS = {
     "openssl": ["ecdh", "ecdsa"],
     "wolfssl": ["aes", "chacha20", "ecdh", "ecdsa", "eddsa", "rsa"],
 }
+# For OPENSSL_ia32cap. Each hides more: ADX and BMI2; AVX2 and SHA too; and AVX, AES-NI and SSSE3.
+OPENSSL_CAPABILITIES = ["~0:~0x80100", "~0:~0x20080128", "~0x1240020200000000:0"]
 TRACED_SEED = 0
 HARDENING_TIMEOUT = 900
 

@@ -24,16 +24,17 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class Mapping:
     start: int
     end: int
+    writable: bool
     name: str
     resident: int
     key: int
 
 
 def mappings(pid: int) -> list[Mapping]:
-    entry = r"^(\w+)-(\w+) (?:\S+ ){3}\d+ *([^\n]*)$.*?^Rss: +(\d+).*?^ProtectionKey: +(\d+)"
+    entry = r"^(\w+)-(\w+) .(.).. \S+ \S+ \d+ *([^\n]*)$.*?^Rss: +(\d+).*?^ProtectionKey: +(\d+)"
     return [
-        Mapping(int(start, 16), int(end, 16), Path(name).name, int(rss) << 10, int(key))
-        for start, end, name, rss, key in re.findall(entry, proc_file(pid, "smaps"), re.M | re.S)
+        Mapping(int(start, 16), int(end, 16), w == "w", Path(name).name, int(rss) << 10, int(key))
+        for start, end, w, name, rss, key in re.findall(entry, proc_file(pid, "smaps"), re.M | re.S)
     ]
 
 
