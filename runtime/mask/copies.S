@@ -1,0 +1,305 @@
+// Copies and fills, on masked or ordinary memory.
+//
+// A *run* goes upwards: to the destination's next whole word, then 16 bytes at a time, then the rest.
+// Among threads it stays within one stripe of each side, and holds their locks.
+#include "shares.inc"
+
+// Leaves the next edx bytes of the source, fewer than 8, at the bottom of rax. It reads a whole
+// word, but nothing beyond their stripe. Clobbers r10.
+.macro fetch_bytes source
+    .ifc \source, pattern
+    lea r10d, [8 * rdi]
+    shrx rax, r11, r10
+    .else
+    lea r10, [rdx - 8]
+    xor eax, eax
+    cmp sil, STRIPE_SIZE - 8
+    cmovbe r10, rax
+    .ifc \source, masked
+    mov rax, gs:[rsi + r10]
+    xor rax, gs:[rsi + r10 + MASK_DISTANCE]
+    .else
+    mov rax, [rsi + r10]
+    .endif
+    imul r10d, r10d, -8
+    shrx rax, rax, r10
+    .endif
+.endm
+
+// To xmm13. Clobbers xmm14.
+.macro fetch_words source, move
+    .ifc \source, masked
+    read_words \move, xmm13, xmm14, rsi
+    .endif
+    .ifc \source, plain
+    \move xmm13, [rsi]
+    .endif
+.endm
+
+.macro advance source, size
+    .ifnc \source, pattern
+    add rsi, \size
+    .endif
+    add rdi, \size
+    sub rcx, \size
+.endm
+
+// Copies rcx bytes, at least one, to masked memory. A pattern is the word in r11. Clobbers rax, rdx,
+// r10 and xmm13 to xmm15.
+.macro run_to_masked source
+function run_from_\source
+    test dil, 7
+    jnz .Lpart\@
+.Laligned\@:
+    cmp rcx, 8
+    jb .Lpart\@
+    .ifc \source, pattern
+    vmovq xmm13, r11
+    vpunpcklqdq xmm13, xmm13, xmm13
+    .endif
+    first_mask
+    cmp rcx, 16
+    jb .Lword\@
+.Lpair\@:
+    fetch_words \source, vmovdqu
+    write_words vmovdqu, xmm13, rdi
+    advance \source, 16
+    jz .Ldone\@
+    next_mask
+    cmp rcx, 16
+    jae .Lpair\@
+    cmp ecx, 8
+    jb .Lpart\@
+.Lword\@:
+    fetch_words \source, vmovq
+    write_words vmovq, xmm13, rdi
+    advance \source, 8
+    jnz .Lpart\@
+.Ldone\@:
+    ret
+.Lpart\@:
+    mov edx, edi
+    or edx, -8
+    neg edx
+    cmp rdx, rcx
+    cmova edx, ecx
+    fetch_bytes \source
+    lea r10d, [8 * rdi]
+    shlx rax, rax, r10
+    vmovq xmm13, rax
+    mov rax, -1
+    shl edx, 3
+    bzhi rax, rax, rdx
+    shr edx, 3
+    shlx rax, rax, r10
+    mov r10, rdi
+    and r10, -8
+    read_words vmovq, xmm15, xmm14, r10
+    vmovq xmm14, rax
+    vpblendvb xmm13, xmm15, xmm13, xmm14
+    first_mask
+    write_words vmovq, xmm13, r10
+    advance \source, rdx
+    jnz .Laligned\@
+    ret
+end run_from_\source
+.endm
+
+    run_to_masked masked
+    run_to_masked plain
+    run_to_masked pattern
+
+// Likewise for any two sides of which one is masked.
+function run
+    test rsi, rsi
+    jns run_from_plain
+    test rdi, rdi
+    js run_from_masked
+    jmp .Lmore_pairs
+.Lplain_pair:
+    fetch_words masked, vmovdqu
+    vmovdqu [rdi], xmm13
+    advance masked, 16
+.Lmore_pairs:
+    cmp rcx, 16
+    jae .Lplain_pair
+    test cl, 8
+    jz .Lmore_bytes
+    fetch_words masked, vmovq
+    vmovq [rdi], xmm13
+    advance masked, 8
+.Lmore_bytes:
+    jrcxz .Lplain_done
+    movzx eax, byte ptr gs:[rsi]
+    xor al, gs:[rsi + MASK_DISTANCE]
+    mov [rdi], al
+    advance masked, 1
+    jmp .Lmore_bytes
+.Lplain_done:
+    ret
+end run
+
+// Shortens rcx to what is left of the stripe. Clobbers rax.
+.macro limit_to_stripe address
+    mov eax, \address
+    or eax, -STRIPE_SIZE
+    neg eax
+    cmp rax, rcx
+    cmovb rcx, rax
+.endm
+
+.macro probe_either address
+    mov r10, \address
+    mov rax, MASK_BASE
+    add rax, r10
+    test r10, r10
+    cmovs r10, rax
+    movzx eax, byte ptr [r10]
+.endm
+
+// Leaves in rax and r10 the locks of a run from rsi to rdi, which may be the same.
+.macro find_locks
+    mov rax, rdi
+    mov rdx, rsi
+    test rdi, rdi
+    cmovns rax, rsi
+    test rsi, rsi
+    cmovns rdx, rdi
+    find_lock rax
+    mov rax, r10
+    find_lock rdx
+.endm
+
+// Copies rcx bytes like `rep movsb`, when a side is masked. Clobbers rax, rdx, r8, r10, r11 and xmm13
+// to xmm15.
+function mask_copy_up
+    mov r8, rcx
+.Lnext_run:
+    mov rcx, r8
+    jrcxz .Lcopied
+    // A destination just above the source is fed what was copied there.
+    lea rax, [rdi - 1]
+    sub rax, rsi
+    cmp rax, rcx
+    lea rax, [rax + 1]
+    cmovb rcx, rax
+    if_shared .Lshared_run
+    sub r8, rcx
+    jz run
+    call run
+    jmp .Lnext_run
+.Lcopied:
+    ret
+.Lshared_run:
+    limit_to_stripe edi
+    limit_to_stripe esi
+    sub r8, rcx
+    probe_either rdi
+    probe_either rsi
+.Ltake_locks:
+    find_locks
+    try_lock
+    jc .Lwait
+    mov r11, r10
+    cmp rax, r10
+    je .Llocked
+    mov r10, rax
+    try_lock
+    jnc .Llocked
+    inc dword ptr [r11]
+.Lwait:
+    call wait_for_lock
+    jmp .Ltake_locks
+.Llocked:
+    call run
+    dec rdi
+    dec rsi
+    find_locks
+    inc rdi
+    inc rsi
+    unlock
+    cmp rax, r10
+    je .Lnext_run
+    inc dword ptr [rax]
+    jmp .Lnext_run
+end mask_copy_up
+
+// Fills rcx bytes of masked memory, each word with r11. Clobbers what a copy does, but for r11.
+function mask_fill_up
+    jrcxz .Lfilled
+    if_shared .Lshared_fill
+    jmp run_from_pattern
+.Lfilled:
+    ret
+.Lshared_fill:
+    mov r8, rcx
+    limit_to_stripe edi
+    sub r8, rcx
+    probe rdi
+    find_lock rdi
+    jmp .Ltry_fill
+.Lwait_to_fill:
+    call wait_for_lock
+.Ltry_fill:
+    try_lock
+    jc .Lwait_to_fill
+    call run_from_pattern
+    lea rax, [rdi - 1]
+    find_lock rax
+    unlock
+    mov rcx, r8
+    jmp mask_fill_up
+end mask_fill_up
+
+.macro park
+    vmovq xmm11, rax
+    vpinsrq xmm11, xmm11, rdx, 1
+    vmovq xmm12, r8
+    vpinsrq xmm12, xmm12, r11, 1
+.endm
+
+.macro unpark_and_return
+    vmovq rax, xmm11
+    vpextrq rdx, xmm11, 1
+    vmovq r8, xmm12
+    vpextrq r11, xmm12, 1
+    ret RED_ZONE
+.endm
+
+helper mask_copy
+    mov r10, rdi
+    or r10, rsi
+    js .Lmasked_copy
+    rep movsb
+    ret RED_ZONE
+.Lmasked_copy:
+    park
+    call mask_copy_up
+    unpark_and_return
+end mask_copy
+
+helper mask_fill
+    park
+    test rdi, rdi
+    js .Lmasked_fill
+    mov edx, ecx
+    shr rcx, 3
+    rep stosq
+    and edx, 7
+    jz .Lfill_done
+.Lplain_byte:
+    stosb
+    shr rax, 8
+    dec edx
+    jnz .Lplain_byte
+.Lfill_done:
+    unpark_and_return
+.Lmasked_fill:
+    mov rdx, rcx
+    lea ecx, [8 * rdi]
+    rol rax, cl
+    mov rcx, rdx
+    mov r11, rax
+    call mask_fill_up
+    unpark_and_return
+end mask_fill
