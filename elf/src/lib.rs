@@ -11,6 +11,7 @@ mod note;
 mod records;
 mod resolve;
 mod tokens;
+pub mod unwinding;
 
 pub use address::{FileOffset, Vaddr};
 pub use edit::{Access, Editor, function_entry_cie};

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, HashSet};
 use std::mem::take;
 use std::ops::Range;
 
+use harden_elf::unwinding::Handlers;
 use harden_elf::{Image, Vaddr};
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use crate::bitmap::Bitmap;
 use crate::code::{exit_of, target_of};
 use crate::layout::Layout;
-use crate::{AddressLoad, Evidence, Exit, JumpTable, Target, Unwind, lsda};
+use crate::{AddressLoad, Evidence, Exit, JumpTable, Target, Unwind};
 
 pub(crate) struct Found {
     pub starts: Bitmap,
@@ -99,12 +100,10 @@ impl Explorer<'_> {
             self.take_address(pointer, None);
         }
         for entry in &unwind.entries {
-            let pads = entry
-                .lsda
-                .and_then(|table| lsda::landing_pads(self.image, table, entry.start));
-            pads.into_iter()
-                .flatten()
-                .for_each(|pad| self.enter_indirectly(pad));
+            let read = |table| Handlers::read(self.image, Vaddr(table), Vaddr(entry.start));
+            if let Some(handlers) = entry.lsda.and_then(read) {
+                handlers.pads().for_each(|pad| self.enter_indirectly(pad.0));
+            }
         }
         layout
             .named

@@ -13,7 +13,6 @@ mod jump_table;
 mod layout;
 mod liveness;
 mod loops;
-mod lsda;
 mod model;
 mod plausible;
 mod plt;

@@ -26,6 +26,7 @@ use crate::{Cause, Error, Image, Section, Segment, Vaddr, abi, note};
 use memory::Memory;
 use sections::Sections;
 use tables::{Role, Table};
+pub(crate) use unwind::PC_RELATIVE;
 pub use unwind::function_entry_cie;
 
 /// What a program may do with an added section.

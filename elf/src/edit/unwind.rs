@@ -19,7 +19,7 @@ use crate::records::u32_at;
 use crate::{Cause, Error, Section, Vaddr, abi};
 
 /// The pointer encoding that needs no relocation.
-pub(super) const PC_RELATIVE: gimli::DwEhPe =
+pub(crate) const PC_RELATIVE: gimli::DwEhPe =
     gimli::DwEhPe(gimli::DW_EH_PE_pcrel.0 | gimli::DW_EH_PE_sdata4.0);
 const TERMINATOR: [u8; 4] = [0; 4];
 

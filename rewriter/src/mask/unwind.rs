@@ -1,0 +1,197 @@
+//! Unwind and exception tables for masked copies, derived from those of their originals.
+
+mod rules;
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use gimli::write::{Address, CallFrameInstruction as Set, FrameDescriptionEntry};
+use harden_elf::unwinding::{CallSite, Entries, Entry, Handlers, Row};
+use harden_elf::{Access, Editor, Image, Vaddr};
+
+/// All versions of one function.
+pub(super) struct Copy {
+    pub code: Range<Vaddr>,
+    /// New addresses, rising from `code.start`, each with an old one: from there on, the frame is
+    /// as before that instruction. Each call, and each instruction after a change of the frame,
+    /// must have one.
+    pub origins: Vec<(Vaddr, Vaddr)>,
+}
+
+/// The part of a copy that comes from the code of one unwind entry.
+struct Piece<'a> {
+    entry: Entry<'a>,
+    code: Range<Vaddr>,
+    origins: &'a [(Vaddr, Vaddr)],
+}
+
+/// Where exceptions land. Sorted.
+pub(super) fn landing_pads(image: &Image) -> Vec<Vaddr> {
+    let entries = Entries::of(image);
+    let read = |entry: Entry| Handlers::read(image, entry.lsda()?, entry.code().start);
+    let mut pads = Vec::new();
+    for handlers in entries.iter().filter_map(read) {
+        pads.extend(handlers.pads());
+    }
+    pads.sort_unstable();
+    pads.dedup();
+    pads
+}
+
+/// Code whose original has no unwind entry gets none. `copy_of` is asked about landing pads.
+pub(super) fn describe(
+    editor: &mut Editor,
+    image: &Image,
+    copies: &[Copy],
+    copy_of: &dyn Fn(Vaddr) -> Option<Vaddr>,
+) -> Result<()> {
+    let entries = Entries::of(image);
+    let mut with_handlers = Vec::new();
+    for piece in copies.iter().flat_map(|copy| pieces(&entries, copy)) {
+        match piece.entry.lsda() {
+            Some(table) => with_handlers.push((piece.handlers(image, table, copy_of)?, piece)),
+            None => piece.describe(editor, None)?,
+        }
+    }
+    if with_handlers.is_empty() {
+        return Ok(());
+    }
+    let sizes = (with_handlers.iter())
+        .map(|(handlers, piece)| handlers.encode(Vaddr(0), piece.code.start).len() as u64);
+    let mut at = editor.add_section(".harden.except", Access::Read, sizes.sum(), 4)?;
+    for (handlers, piece) in &with_handlers {
+        let table = handlers.encode(at, piece.code.start);
+        editor.patch(at, &table)?;
+        piece.describe(editor, Some(at))?;
+        at += table.len() as u64;
+    }
+    Ok(())
+}
+
+fn pieces<'a>(entries: &Entries<'a>, copy: &'a Copy) -> Vec<Piece<'a>> {
+    let (mut pieces, mut rest) = (Vec::new(), &copy.origins[..]);
+    while let [(start, old), after @ ..] = rest {
+        let Some(entry) = entries.covering(*old) else {
+            rest = after;
+            continue;
+        };
+        let covered = entry.code();
+        let same = after.iter().take_while(|next| covered.contains(&next.1));
+        let origins;
+        (origins, rest) = rest.split_at(1 + same.count());
+        let code = *start..rest.first().map_or(copy.code.end, |next| next.0);
+        if !code.is_empty() {
+            pieces.push(Piece {
+                entry,
+                code,
+                origins,
+            });
+        }
+    }
+    pieces
+}
+
+impl Piece<'_> {
+    /// Each stretch of new code, with the old address that it stands for.
+    fn stretches(&self) -> impl Iterator<Item = (Range<Vaddr>, Vaddr)> {
+        let ends = self.origins[1..].iter().map(|next| next.0);
+        let all = self.origins.iter().zip(ends.chain([self.code.end]));
+        all.map(|(&(new, old), end)| (new..end, old))
+            .filter(|(code, _)| !code.is_empty())
+    }
+
+    fn handlers(
+        &self,
+        image: &Image,
+        table: Vaddr,
+        copy_of: &dyn Fn(Vaddr) -> Option<Vaddr>,
+    ) -> Result<Handlers> {
+        let function = self.entry.code().start;
+        let refusal = |cause| {
+            format!("the function at {function} {cause}; leave out --mask, or --exclude the file")
+        };
+        let old = Handlers::read(image, table, function)
+            .with_context(|| refusal("has an exception table of an unknown form"))?;
+        let mut sites: Vec<CallSite> = Vec::new();
+        for (code, origin) in self.stretches() {
+            let index = old.sites.partition_point(|site| site.code.end <= origin);
+            let site = old.sites.get(index);
+            let Some(site) = site.filter(|site| site.code.contains(&origin)) else {
+                continue;
+            };
+            let lost = || refusal("has an exception handler that cannot be copied");
+            let pad = site.pad.map(|pad| copy_of(pad).with_context(lost));
+            let (pad, action) = (pad.transpose()?, site.action);
+            match sites.last_mut() {
+                Some(last)
+                    if (last.code.end, last.pad, last.action) == (code.start, pad, action) =>
+                {
+                    last.code.end = code.end;
+                }
+                _ => sites.push(CallSite { code, pad, action }),
+            }
+        }
+        Ok(Handlers { sites, ..old })
+    }
+
+    fn describe(&self, editor: &mut Editor, lsda: Option<Vaddr>) -> Result<()> {
+        let mask = |(start, row): (Vaddr, Option<Row>)| {
+            let masked = row.as_ref().and_then(rules::masked);
+            (start, masked.unwrap_or_else(Row::last))
+        };
+        let rows: Vec<_> = self.entry.rows().into_iter().map(mask).collect();
+        let size = u32::try_from(self.code.end - self.code.start)?;
+        let mut fde = FrameDescriptionEntry::new(Address::Constant(self.code.start.0), size);
+        fde.lsda = lsda.map(|table| Address::Constant(table.0));
+        let (mut table, mut last) = (Table::default(), None);
+        for (code, origin) in self.stretches() {
+            let index = rows
+                .partition_point(|row| row.0 <= origin)
+                .saturating_sub(1);
+            if last.replace(index) != Some(index) {
+                for instruction in table.go_to(&rows[index].1) {
+                    fde.add_instruction((code.start - self.code.start) as u32, instruction);
+                }
+            }
+        }
+        Ok(editor.add_unwind(self.entry.cie(lsda.is_some()), fde)?)
+    }
+}
+
+/// Goes from row to row in few bytes. The rule of a masked register takes 16, and versions of
+/// blocks inside and outside the frame alternate, so rules that are dropped are remembered.
+#[derive(Default)]
+struct Table<'a> {
+    current: Option<&'a Row>,
+    remembered: Option<&'a Row>,
+}
+
+impl<'a> Table<'a> {
+    fn go_to(&mut self, row: &'a Row) -> Vec<Set> {
+        let mut changes = Vec::new();
+        // Unwinders disagree on whether the size of arguments is remembered.
+        let is_simple = |row: &Row| row.arguments_size == 0;
+        let gained = |from: &Row| {
+            let rules = row.registers.iter();
+            rules
+                .filter(|&(register, rule)| from.registers.get(register) != Some(rule))
+                .count()
+        };
+        if let (Some(current), Some(remembered)) = (self.current, self.remembered)
+            && is_simple(current)
+            && gained(remembered) < gained(current)
+        {
+            changes.push(Set::RestoreState);
+            self.current = self.remembered.take();
+        }
+        if let (Some(current), None) = (self.current, self.remembered)
+            && is_simple(current)
+            && current.registers.len() > row.registers.len()
+        {
+            changes.push(Set::RememberState);
+            self.remembered = self.current;
+        }
+        changes.extend(row.changes_from(self.current.replace(row)));
+        changes
+    }
+}
