@@ -21,7 +21,6 @@ pub use baseline::{Baseline, BaselineError};
 pub use entry::{Entry, Status};
 pub use exclude::Exclusions;
 pub use ledger::{Ledger, Summary};
-pub use names::printable;
 pub use process::process;
 pub use report::Report;
 pub use walk::paths;

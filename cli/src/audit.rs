@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
+use harden_analysis::shown;
 use harden_audit::{
-    Baseline, BaselineError, Entry, Exclusions, Ledger, Limits, Options, Report, Status, printable,
-    report,
+    Baseline, BaselineError, Entry, Exclusions, Ledger, Limits, Options, Report, Status, report,
 };
+use harden_elf::printable;
 
 use crate::interrupt;
 use crate::output::Format;
@@ -140,10 +141,6 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
 fn return_large_blocks() {
     // SAFETY: this only sets a parameter of the allocator.
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20) };
-}
-
-fn shown(path: &Path) -> String {
-    printable(&path.to_string_lossy())
 }
 
 fn read_baseline(path: &Path) -> Result<Baseline> {

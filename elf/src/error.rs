@@ -66,15 +66,27 @@ impl Cause {
     }
 }
 
-/// Escapes what could drive a terminal or reorder a line, for names from a binary or a path.
+/// Escapes what could drive a terminal, reorder a line or hide in it, for names from outside.
 pub fn printable(name: &str) -> String {
     let mut text = String::with_capacity(name.len());
     for c in name.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if c.is_control() || !c.is_ascii() && c.escape_debug().len() > 1 {
             text.extend(c.escape_default());
         } else {
             text.push(c);
         }
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_cannot_drive_a_terminal() {
+        let name = "é'\\\x1b[2J\n\u{9b}\u{61c}\u{200b}\u{200f}\u{2028}\u{202e}\u{2069}";
+        assert_eq!(
+            super::printable(name),
+            r"é'\\u{1b}[2J\n\u{9b}\u{61c}\u{200b}\u{200f}\u{2028}\u{202e}\u{2069}"
+        );
+    }
 }

@@ -44,23 +44,7 @@ pub fn scan(request: &Request) -> Result<Report, Error> {
     Ok(Report::new(&snapshot, &secrets, request.min_length))
 }
 
-/// Makes a name chosen by someone else safe to print: control and direction characters are escaped.
+/// For the bytes of a name that someone else chose.
 fn printable(name: &[u8]) -> String {
-    let mut text = String::new();
-    for character in String::from_utf8_lossy(name).chars() {
-        match character {
-            '"' | '\'' | '\\' => text.push(character),
-            _ => text.extend(character.escape_debug()),
-        }
-    }
-    text
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn names_cannot_drive_a_terminal() {
-        let name = "é'\x1b[2J\n\u{202e}".as_bytes();
-        assert_eq!(super::printable(name), r"é'\u{1b}[2J\n\u{202e}");
-    }
+    harden_elf::printable(&String::from_utf8_lossy(name))
 }

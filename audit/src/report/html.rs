@@ -6,11 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
+use harden_elf::printable;
 use harden_gadget_check::inspect::Site;
 
 use super::{Report, VERSION, wording};
 use crate::entry::Origin;
-use crate::{Entry, Status, Summary, owners, printable};
+use crate::{Entry, Status, Summary, owners};
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");

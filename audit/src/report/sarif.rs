@@ -6,6 +6,7 @@
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
+use harden_elf::printable;
 use harden_gadget_check::Kind;
 use harden_gadget_check::SEQUENCE_LENGTH;
 use harden_gadget_check::inspect::{Hazard, HazardKind, Site};
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{Elements, Report, VERSION, to_json, wording};
 use crate::entry::{Judged, Origin, rule_of};
-use crate::{Entry, Status, Summary, printable};
+use crate::{Entry, Status, Summary};
 
 const SCHEMA: &str =
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json";

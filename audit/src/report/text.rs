@@ -2,8 +2,10 @@
 
 use std::io::{self, Write};
 
+use harden_elf::printable;
+
 use super::{Report, wording};
-use crate::{Entry, Status, Summary, printable};
+use crate::{Entry, Status, Summary};
 
 #[derive(Default)]
 pub struct Text {
