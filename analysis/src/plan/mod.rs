@@ -7,6 +7,7 @@ mod globals;
 mod heap;
 mod logged;
 mod long_term;
+mod masked;
 mod own_memory;
 pub mod program;
 mod runs;
@@ -34,6 +35,7 @@ pub use verdicts::{Answer, Verdict};
 pub use warnings::Warning;
 
 use long_term::Points;
+use variables::Variables;
 
 use crate::profile::{Place, Workload};
 use crate::violations::{Domain, Log};
@@ -50,6 +52,8 @@ pub struct MemberPlan {
     pub unpooled: BTreeSet<(Vaddr, Vaddr)>,
     /// Its calls of `mmap` go to the runtime.
     pub maps_scratch: bool,
+    /// The secret globals that move, to be masked.
+    pub variables: Variables,
 }
 
 /// The gates of one file that serve only some callers, or some instructions.
@@ -120,6 +124,7 @@ impl Plan {
                     || maps_for_program(index),
                 shortcuts: bindings::shortcuts(target, index),
                 verdicts: Vec::new(),
+                variables: Variables::default(),
             })
         };
         let mut members: Vec<_> = (0..target.members.len())
@@ -172,7 +177,7 @@ impl Plan {
             let calls = local.iter_mut().flat_map(|own| &mut own.calls);
             calls.for_each(|gate| gate.hot = false);
         }
-        Ok(Self {
+        let mut plan = Self {
             members,
             local,
             logged_calls: logged
@@ -182,16 +187,17 @@ impl Plan {
                 .collect(),
             reach: long_term::find_reach(target, profile, &points, &long_term.gates),
             long_term,
-            warnings: [
-                warnings::find(target, profile, &globals),
-                logged.warnings,
-                program.warnings.clone(),
-            ]
-            .concat(),
+            warnings: [logged.warnings, program.warnings.clone()].concat(),
             program,
             heap,
             globals,
             mask,
-        })
+        };
+        if mask.is_some() {
+            masked::choose(target, profile, &mut plan);
+        }
+        let general = warnings::find(target, profile, &plan.globals);
+        plan.warnings.splice(..0, general);
+        Ok(plan)
     }
 }

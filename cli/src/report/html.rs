@@ -113,14 +113,15 @@ impl Report {
              <title>harden: {input}</title><style>{STYLE}</style><h1>{input}</h1>"
         )?;
         writeln!(out, "<p>{}</p>", escape(&self.headline()))?;
+        if let Some(mask) = &self.mask {
+            writeln!(out, "<p>{}</p>", escape(&mask.summary()))?;
+        }
         for warning in self.warning_lines() {
             writeln!(out, "<p class=\"warning\">{}</p>", escape(&warning))?;
         }
-        for (title, heads, rows) in self.program.tables() {
-            if !rows.is_empty() {
-                writeln!(out, "<h2>{}</h2>", escape(title))?;
-                table(out, heads, rows)?;
-            }
+        for (title, heads, rows) in self.tables() {
+            writeln!(out, "<h2>{}</h2>", escape(title))?;
+            table(out, heads, rows)?;
         }
         self.add_shares(out)?;
         out.push_str("<h2>Map</h2><ul class=\"legend\">");

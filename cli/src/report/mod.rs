@@ -4,6 +4,7 @@
 mod domains;
 mod file;
 mod html;
+mod masking;
 mod names;
 mod program;
 mod text;
@@ -22,10 +23,14 @@ use serde::{Deserialize, Serialize};
 use crate::analyse::Analysis;
 use domains::{Domains, Files};
 pub use file::ReportFile;
+use masking::Masking;
 pub use names::Names;
 
 pub const MANIFEST: &str = "harden.json";
 const SCHEMA: u32 = 1;
+
+/// A title, the heads and the rows.
+type Table = (&'static str, [&'static str; 3], Vec<[String; 3]>);
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
@@ -46,6 +51,8 @@ pub struct Report {
     stream_buffers: bool,
     #[serde(default)]
     program: program::Program,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    mask: Option<Masking>,
     removed_sequences: Vec<Removed>,
     warnings: Vec<Warning>,
     #[serde(default)]
@@ -218,6 +225,7 @@ impl Report {
                 .collect(),
             stream_buffers: plan.heap.protect_streams,
             program,
+            mask: Masking::of_plan(analysis, &files),
             removed_sequences: Vec::new(),
             warnings: [plan.warnings.clone(), about_secrets].concat(),
             files: Vec::new(),

@@ -1,19 +1,13 @@
 //! The part of a report that is about the secrets in a program's own code.
 
-use std::io::{self, Write};
-
 use harden_analysis::plan::program::{Memory, OwnGate, Secret as Planned, Why};
 use harden_analysis::profile::{Place, Workload};
-use harden_elf::printable;
 use harden_runtime::tables::OwnKind;
 use serde::{Deserialize, Serialize};
 
-use super::Source;
 use super::domains::{Files, Spot};
+use super::{Source, Table};
 use crate::analyse::Analysis;
-
-/// A title, the heads and the rows.
-type Table = (&'static str, [&'static str; 3], Vec<[String; 3]>);
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Program {
@@ -39,6 +33,8 @@ pub struct Secret {
     inferred: bool,
     protected: bool,
     cause: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    unmasked_because: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,6 +72,7 @@ impl Secret {
             inferred: secret.inferred,
             protected: secret.exposed_because.is_none(),
             cause: secret.exposed_because.clone(),
+            unmasked_because: secret.unmasked_because.clone(),
         }
     }
 
@@ -183,9 +180,13 @@ impl Program {
     /// What an operator must not miss.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let exposed = self.secrets.iter().filter_map(|secret| {
-            let (kind, place, cause) = (secret.kind(), secret.location(), secret.cause.as_ref()?);
+            let (lack, cause) = match &secret.cause {
+                Some(cause) => ("protected", cause),
+                None => ("masked", secret.unmasked_because.as_ref()?),
+            };
+            let (kind, place) = (secret.kind(), secret.location());
             Some(format!(
-                "a secret in {kind} ({place}) is not protected: {cause}"
+                "a secret in {kind} ({place}) is not {lack}: {cause}"
             ))
         });
         let leaks = self.sent.iter().filter(|sent| sent.copy).map(|sent| {
@@ -271,23 +272,5 @@ impl Program {
                 gates.collect(),
             ),
         ]
-    }
-
-    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        for (title, _, rows) in self
-            .tables()
-            .into_iter()
-            .filter(|table| !table.2.is_empty())
-        {
-            writeln!(out, "\n{title} ({})", rows.len())?;
-            for [kind, state, place] in rows {
-                writeln!(
-                    out,
-                    "{}",
-                    printable(&format!("  {kind:<25}{state:<22}{place}"))
-                )?;
-            }
-        }
-        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use harden_analysis::plan::Reason;
 use harden_analysis::shown;
 use harden_elf::printable;
 
-use super::{Allocation, Library, Report};
+use super::{Allocation, Library, Masking, Report, Table};
 
 impl Report {
     pub fn warning_lines(&self) -> impl Iterator<Item = String> {
@@ -35,6 +35,9 @@ impl Report {
         writeln!(out, "Wrote {output} and {output}.libs/")?;
         if let Some(summary) = self.program.summary() {
             writeln!(out, "{summary}")?;
+        }
+        if let Some(mask) = &self.mask {
+            writeln!(out, "{}", mask.summary())?;
         }
         if self.libraries.is_empty() {
             return Ok(());
@@ -70,6 +73,13 @@ impl Report {
             ),
             _ => format!("{} would be protected with {means}.", input.path),
         })
+    }
+
+    /// Those that have rows.
+    pub(super) fn tables(&self) -> impl Iterator<Item = Table> {
+        let own = self.program.tables().into_iter();
+        own.chain(self.mask.iter().flat_map(Masking::tables))
+            .filter(|table| !table.2.is_empty())
     }
 
     /// A domain, a kind of path, and the functions and memory instructions along those.
@@ -201,7 +211,15 @@ impl Report {
     /// What `show` prints.
     pub fn write_details(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "{}", self.headline())?;
-        self.program.write(out)?;
+        if let Some(mask) = &self.mask {
+            writeln!(out, "{}", printable(&mask.summary()))?;
+        }
+        for (title, _, rows) in self.tables() {
+            writeln!(out, "\n{title} ({})", rows.len())?;
+            for [kind, state, place] in rows {
+                write_line(out, &format!("{kind:<24} {state:<21} {place}"))?;
+            }
+        }
         if !self.libraries.is_empty() {
             self.write_libraries(out)?;
         }

@@ -26,6 +26,23 @@ impl Editor<'_> {
         })
     }
 
+    /// Makes a word of an added section point to `target`, wherever the file is loaded.
+    pub fn add_pointer(&mut self, at: Vaddr, target: Vaddr) -> Result<(), Error> {
+        self.patch(at, &target.0.to_le_bytes())?;
+        if !self.image.is_position_independent() {
+            return Ok(());
+        }
+        self.attempt(|editor| {
+            let Some(table) = editor.table(Role::Tagged(abi::DT_RELA)) else {
+                return refuse("it has no table of relocations that can grow; relink it");
+            };
+            (table.bytes).extend(words(&[at.0, abi::R_X86_64_RELATIVE.into(), target.0]));
+            let size = table.size();
+            editor.update_dynamic(abi::DT_RELASZ, size);
+            Ok(())
+        })
+    }
+
     /// Moves bytes of the input, as patched so far, to an added section, and leaves zeros behind.
     ///
     /// What points at them is the caller's to change.

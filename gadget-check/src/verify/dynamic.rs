@@ -51,11 +51,24 @@ impl<'a> Dynamic<'a> {
 
     /// Those with an addend of their own, so not the packed ones.
     pub fn relocations(&self) -> impl Iterator<Item = &'a Rela64<Le>> {
+        self.relocation_tables().into_iter().flatten()
+    }
+
+    /// Each of those with what it became in a file made from this one, which may have more.
+    pub fn relocations_in<'b>(
+        &self,
+        other: &Dynamic<'b>,
+    ) -> impl Iterator<Item = (&'a Rela64<Le>, &'b Rela64<Le>)> + use<'a, 'b> {
+        let tables = self.relocation_tables().into_iter();
+        (tables.zip(other.relocation_tables())).flat_map(|(own, theirs)| own.iter().zip(theirs))
+    }
+
+    fn relocation_tables(&self) -> [&'a [Rela64<Le>]; 2] {
         let tables = [
             (elf::DT_RELA, elf::DT_RELASZ),
             (elf::DT_JMPREL, elf::DT_PLTRELSZ),
         ];
-        tables.into_iter().flat_map(|(at, size)| {
+        tables.map(|(at, size)| {
             let count = self.tag(size).map(|n| n as usize / size_of::<Rela64<Le>>());
             table(self.file, self.tag(at), count)
         })

@@ -99,7 +99,7 @@ fn compare_pointers(file: &Dynamic, stock: &Dynamic, stubs: &Stubs, verdict: &mu
     });
     let tags = [elf::DT_INIT, elf::DT_FINI].into_iter();
     let tags = tags.filter_map(|tag| Some((stock.tag(tag)?, file.tag(tag)?, true)));
-    let addends = (stock.relocations().zip(file.relocations())).map(|(before, after)| {
+    let addends = stock.relocations_in(file).map(|(before, after)| {
         let [before, after] = [before, after].map(|r| r.r_addend.get(Le) as u64);
         (before, after, false)
     });

@@ -16,6 +16,8 @@ const PREFIX: &str = "harden-variables ";
 /// How far outside a variable a compiler may point for it.
 const MOST_BIAS: i64 = 1 << 16;
 const PAGE: u64 = 4096;
+const MOV: u8 = 0x8b;
+const LEA: u8 = 0x8d;
 
 /// Thread-local places count from the thread pointer.
 struct Move {
@@ -24,6 +26,8 @@ struct Move {
     to: i64,
     /// The instruction, the field's offset in it, and the field's old value.
     fields: Vec<(u64, usize, i64)>,
+    /// Each `lea` that now loads the address from a word, and its old distance.
+    aliases: Vec<(u64, i64)>,
     pointers: Vec<u64>,
 }
 
@@ -55,11 +59,13 @@ fn parse(text: &str) -> Option<Vec<Move>> {
                 from: start..end,
                 to,
                 fields: Vec::new(),
+                aliases: Vec::new(),
                 pointers: Vec::new(),
             }),
             ("field", &[at, offset, old]) => {
                 (moves.last_mut()?.fields).push((at as u64, offset as usize, old));
             }
+            ("alias", &[at, old]) => moves.last_mut()?.aliases.push((at as u64, old)),
             ("pointer", &[at]) => moves.last_mut()?.pointers.push(at as u64),
             _ => return None,
         }
@@ -86,13 +92,15 @@ pub fn check_and_undo(
             let text = "the variable that was here has no writable pages of its own";
             verdict.fail_at(Check::Data, moved.from.start as u64, text);
         }
+        let mut judge = |at, follows: Option<()>| match follows {
+            Some(()) => verdict.retargeted_instructions += 1,
+            None => verdict.fail_at(Check::Instruction, at, "this does not follow its variable"),
+        };
         for &(at, offset, old) in &moved.fields {
-            match undo_field(file, moved, at, offset, old) {
-                Some(()) => verdict.retargeted_instructions += 1,
-                None => {
-                    verdict.fail_at(Check::Instruction, at, "this does not follow its variable")
-                }
-            }
+            judge(at, undo_field(file, moved, at, offset, old));
+        }
+        for &(at, old) in &moved.aliases {
+            judge(at, undo_alias(file, moved, at, old));
         }
     }
     let globals: Vec<_> = moves.iter().filter(|own| !own.is_thread_local).collect();
@@ -178,6 +186,23 @@ fn undo_field(file: &mut Loaded, moved: &Move, at: u64, offset: usize, old: i64)
     (follows && moved.is_near(named) && instruction.branch_target().is_none()).then_some(())
 }
 
+fn undo_alias(file: &mut Loaded, moved: &Move, at: u64, old: i64) -> Option<()> {
+    let load = file.instruction(at)?;
+    let word = load.rip_target()?;
+    let named = old.wrapping_add(load.end() as i64);
+    let target = named.wrapping_add(moved.distance());
+    let follows = file.array(word) == Some(target.to_le_bytes())
+        && (Dynamic::of(file).relocations())
+            .filter(|own| own.r_offset.get(Le) == word)
+            .all(|own| own.r_addend.get(Le) == target);
+    let [.., 0x48..=0x4f, opcode @ MOV, _, a, b, c, d] = file.bytes_mut(at, load.bytes().len())?
+    else {
+        return None;
+    };
+    (*opcode, [*a, *b, *c, *d]) = (LEA, (old as i32).to_le_bytes());
+    (follows && moved.is_near(named)).then_some(())
+}
+
 fn byte(file: &Loaded, at: u64) -> u8 {
     file.rest(at).first().copied().unwrap_or(0)
 }
@@ -189,7 +214,7 @@ fn compare_data(file: &Loaded, stock: &Loaded, moves: &[&Move], verdict: &mut Ve
         at.wrapping_add_signed(moved.map_or(0, |own| own.distance()))
     };
     let (before, after) = (Dynamic::of(stock), Dynamic::of(file));
-    let pairs = before.relocations().zip(after.relocations());
+    let pairs = before.relocations_in(&after);
     let relocations: HashMap<_, _> = pairs.map(|pair| (pair.0.r_offset.get(Le), pair)).collect();
     // The initial image of thread-local data moves when it grows.
     let image_of = |file: &Loaded| {

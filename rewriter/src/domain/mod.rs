@@ -1,5 +1,6 @@
 //! Builds the hardened files: the domain's libraries, the runtime, and the program that loads them.
 
+mod aliases;
 mod calls;
 mod embed;
 mod library;
@@ -85,6 +86,7 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
         let mut editor = loading::open(image)?;
         let (links, own_stubs) = library::enclose(&mut editor, image, plan, index, &mut gates)?;
         stubs.push(own_stubs);
+        variables::apply(&mut editor, image, &plan.members[index].variables)?;
         editor.add_version_note(&harden_runtime::note(plan_id, index + 1, links.0))?;
         let is_input = input_index == Some(index);
         if is_input {

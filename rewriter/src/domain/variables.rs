@@ -8,7 +8,10 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use harden_analysis::plan::variables::{Field, Moved, Variables};
 use harden_analysis::shown;
-use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr, abi};
+use harden_elf::{Access, Editor, Image, PAGE_SIZE, Relocation, Vaddr, abi};
+
+pub use super::aliases::Masked;
+use super::aliases::Words;
 
 const NOTE: &str = "harden-variables 1";
 const CACHE_LINE: u64 = 64;
@@ -20,7 +23,9 @@ const MOST_STORED_ZEROS: u64 = PAGE_SIZE;
 /// The whole pages that the variables went to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placed {
+    /// Those that get a key.
     pub pages: Vec<Range<Vaddr>>,
+    pub masked: Masked,
     /// Counted from the thread pointer.
     pub thread_pages: Option<Range<i64>>,
 }
@@ -29,6 +34,8 @@ struct Mover<'a, 'e> {
     editor: &'a mut Editor<'e>,
     image: &'a Image,
     record: Vec<String>,
+    words: Words,
+    placed: Placed,
 }
 
 pub fn apply(editor: &mut Editor, image: &Image, variables: &Variables) -> Result<Placed> {
@@ -36,6 +43,8 @@ pub fn apply(editor: &mut Editor, image: &Image, variables: &Variables) -> Resul
         return Ok(Placed::default());
     }
     let mover = Mover {
+        words: Words::reserve(editor, image, &variables.moved)?,
+        placed: Placed::default(),
         editor,
         image,
         record: vec![NOTE.to_owned()],
@@ -49,15 +58,18 @@ fn size(variable: &Moved) -> u64 {
     variable.bytes.end - variable.bytes.start
 }
 
-impl Mover<'_, '_> {
+impl<'a> Mover<'a, '_> {
     fn run(mut self, all: &[Moved]) -> Result<Placed> {
         let (thread_local, global): (Vec<_>, Vec<_>) = all.iter().partition(|v| v.thread_local);
         let (zeros, stored): (Vec<_>, Vec<_>) = global.into_iter().partition(|variable| {
             let start = Vaddr(variable.bytes.start);
             size(variable) > MOST_STORED_ZEROS && self.image.offset_of(start).is_none()
         });
-        let (mut placed, mut moves) = (Placed::default(), Vec::new());
-        for (group, is_stored) in [(stored, true), (zeros, false)] {
+        let mut moves = Vec::new();
+        let kinds = [(&stored, true), (&zeros, false)].into_iter();
+        for ((all, is_stored), is_masked) in kinds.flat_map(|kind| [(kind, false), (kind, true)]) {
+            let group = all.iter().copied().filter(|v| v.is_masked == is_masked);
+            let group: Vec<_> = group.collect();
             if group.is_empty() {
                 continue;
             }
@@ -68,7 +80,10 @@ impl Mover<'_, '_> {
                 }
                 false => self.editor.add_zero_pages(".harden.secrets.bss", size),
             }?;
-            placed.pages.push(start..start + size);
+            match is_masked {
+                true => (self.placed.masked.pages).push((start..start + size, self.words.take())),
+                false => self.placed.pages.push(start..start + size),
+            }
             for (variable, offset) in group.into_iter().zip(offsets) {
                 self.point_at_global(variable, start + offset)?;
                 moves.push((variable, start + offset));
@@ -77,7 +92,7 @@ impl Mover<'_, '_> {
         if !thread_local.is_empty() {
             let (offsets, size) = self.arrange(&thread_local);
             let start = self.editor.grow_tls(size, PAGE_SIZE)?;
-            placed.thread_pages = Some(start..start + size as i64);
+            self.placed.thread_pages = Some(start..start + size as i64);
             for (variable, offset) in thread_local.into_iter().zip(offsets) {
                 self.move_thread_local(variable, start + offset as i64)?;
             }
@@ -85,10 +100,15 @@ impl Mover<'_, '_> {
         // A variable may hold pointers to any other, so all are changed before the first is copied.
         for (variable, to) in moves {
             let from = Vaddr(variable.bytes.start)..Vaddr(variable.bytes.end);
+            for word in (self.placed.masked.pointers.iter_mut()).filter(|at| from.contains(at)) {
+                *word = to + (*word - from.start);
+            }
             self.editor.move_data(from, to)?;
         }
+        self.placed.masked.pointers.sort_unstable();
+        self.placed.masked.pointers.dedup();
         self.editor.add_version_note(&self.record.join("; "))?;
-        Ok(placed)
+        Ok(self.placed)
     }
 
     /// The offset of each, which keeps its alignment, and the size of their pages.
@@ -103,11 +123,40 @@ impl Mover<'_, '_> {
                 _ => (variable.bytes.start, self.alignment(&variable.bytes)),
             };
             let align = align.clamp(CACHE_LINE, PAGE_SIZE).next_power_of_two();
-            let offset = end.next_multiple_of(align) + old % align;
-            end = offset + size(variable) + ROOM;
+            let (before, after) = self.overhang(variable);
+            let offset = (end + before).next_multiple_of(align) + old % align;
+            end = offset + size(variable) + after + ROOM;
             offset
         });
         (offsets.collect(), end.next_multiple_of(PAGE_SIZE))
+    }
+
+    /// How far before and after a masked variable code may point for it. The runtime knows such a
+    /// pointer by the pages that it leads to.
+    fn overhang(&self, variable: &Moved) -> (u64, u64) {
+        if !variable.is_masked {
+            return (0, 0);
+        }
+        let taken = variable.fields.iter();
+        let taken = taken.filter_map(|field| Some(field.address_taken(self.image)?.0));
+        let stored = variable
+            .pointers
+            .iter()
+            .filter_map(|&at| match self.relocation(at) {
+                Some(relocation) => Some(relocation.addend as u64),
+                None => Some(self.number(at, 8).ok()? as u64),
+            });
+        let Range { start, end } = variable.bytes;
+        taken.chain(stored).fold((0, 0), |(before, after), to| {
+            (
+                before.max(start.saturating_sub(to)),
+                after.max(to.saturating_sub(end)),
+            )
+        })
+    }
+
+    fn relocation(&self, at: Vaddr) -> Option<&'a Relocation> {
+        self.image.relocations().iter().find(|own| own.at == at)
     }
 
     fn alignment(&self, bytes: &Range<u64>) -> u64 {
@@ -121,9 +170,17 @@ impl Mover<'_, '_> {
         let distance = to.0.wrapping_sub(start);
         self.record
             .push(format!("global {start:x} {end:x} {:x}", to.0));
-        self.shift_fields(&variable.fields, distance as i64)?;
+        for &field in &variable.fields {
+            match field.address_taken(image).filter(|_| variable.is_masked) {
+                Some(target) => self.load_alias(field, target + distance)?,
+                None => self.shift_fields(&[field], distance as i64)?,
+            }
+        }
+        if variable.is_masked {
+            self.placed.masked.pointers.extend(&variable.pointers);
+        }
         for &at in &variable.pointers {
-            match image.relocations().iter().find(|own| own.at == at) {
+            match self.relocation(at) {
                 // It follows the symbol.
                 Some(relocation) if relocation.symbol != 0 => continue,
                 Some(relocation) => {
@@ -147,6 +204,14 @@ impl Mover<'_, '_> {
                 )?;
             }
         }
+        Ok(())
+    }
+
+    fn load_alias(&mut self, lea: Field, target: Vaddr) -> Result<()> {
+        let word = self.words.load(self.editor, self.image, lea, target)?;
+        self.placed.masked.pointers.push(word);
+        let (instruction, old) = (lea.instruction.0, self.number(lea.at(), 4)?);
+        self.record.push(format!("alias {instruction:x} {old:x}"));
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Moves variables without any key, and runs the programs before and after.
 
+mod masking;
 mod support;
 mod tampering;
 

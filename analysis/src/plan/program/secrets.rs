@@ -43,6 +43,8 @@ pub struct Secret {
     pub inferred: bool,
     /// Why it is not protected, and the fix.
     pub exposed_because: Option<String>,
+    /// Why it has only its key, if masking was asked for.
+    pub unmasked_because: Option<String>,
 }
 
 #[derive(Default)]
@@ -84,6 +86,7 @@ impl Secret {
             name: None,
             inferred: false,
             exposed_because: None,
+            unmasked_because: None,
         }
     }
 

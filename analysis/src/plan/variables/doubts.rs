@@ -11,7 +11,7 @@ use super::value::Node;
 
 /// In a larger variable, a number may well fall by chance.
 const SMALL: i64 = 1 << 16;
-const USE_HEAP: &str = "keep the secret on the heap";
+pub const USE_HEAP: &str = "keep the secret on the heap";
 const USE_PIE: &str = "build it with -fPIE -pie";
 
 /// Why secret bytes that lie in no room stay there.

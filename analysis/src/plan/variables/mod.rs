@@ -3,6 +3,7 @@
 //! `walk` turns all code into a graph of how constant addresses are used, `reach` follows each
 //! through it, `bounds` groups the bytes, and `doubts` refuses. `docs/variables.md` has the rules.
 
+mod aliases;
 mod bounds;
 mod calls;
 mod claims;
@@ -63,6 +64,8 @@ pub struct Moved {
     pub pointers: Vec<Vaddr>,
     /// As the file has it, so not yet `printable`.
     pub name: Option<String>,
+    /// Its new pages are masked, and not only keyed.
+    pub is_masked: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -180,5 +183,6 @@ fn describe(graph: &Graph, bytes: &Span, claims: &[&Claim], name: Option<&str>) 
         fields,
         pointers,
         name: name.map(str::to_owned),
+        is_masked: false,
     }
 }
