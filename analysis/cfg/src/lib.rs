@@ -8,6 +8,7 @@ mod assemble;
 mod bitmap;
 mod code;
 mod explore;
+mod flow;
 mod go;
 mod jump_table;
 mod layout;
@@ -26,6 +27,7 @@ use std::sync::OnceLock;
 
 use harden_elf::{Image, Vaddr};
 
+pub use flow::{CallFacts, Callee, Flow, Heights, Registers};
 pub use liveness::{Live, Liveness};
 pub use model::*;
 pub use unwind::Unwind;
