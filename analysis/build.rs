@@ -5,12 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use harden_build::{compile, out_dir, run};
+use harden_build::{compile, out_dir, run, sources};
 
 const CMAKE_NEEDS: &str = "CMake, make, a C++ compiler, Perl and zlib's headers";
 /// The files of `tracer/` that both of its clients are made of.
-const TRACER_CORE: [&str; 7] = [
+const TRACER_CORE: [&str; 9] = [
+    "branches",
     "config",
+    "events",
     "flow",
     "instrument",
     "shadow",
@@ -121,6 +123,8 @@ fn list_models() {
 fn build_tracers(dynamorio: &Path) {
     let mut for_workloads = compile("tracer/workload", "workload-tracer.so");
     for_workloads.args(TRACER_CORE.map(|name| format!("tracer/{name}.c")));
+    for_workloads.args(sources("tracer/leaks"));
+    println!("cargo::rerun-if-changed=../runtime/mask/layout.h");
     for mut command in [compile("tracer", "tracer.so"), for_workloads] {
         run(
             command

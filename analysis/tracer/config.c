@@ -161,11 +161,20 @@ bool config_has_hook(unsigned image, uint64_t offset) {
     return false;
 }
 
+bool config_load(uintptr_t address, size_t size, uint64_t *value) {
+    uintptr_t real = config_real(address);
+    uint64_t mask = *value = 0;
+    bool is_read =
+        dr_safe_read((void *)real, size, value, NULL) &&
+        (real == address || dr_safe_read((void *)(real + MASK_DISTANCE), size, &mask, NULL));
+    *value ^= mask;
+    return is_read;
+}
+
 size_t config_text_length(uintptr_t address) {
     size_t length = 0;
-    char byte;
-    while (length < LARGEST_OUTPUT && dr_safe_read((void *)(address + length), 1, &byte, NULL) &&
-           byte)
+    uint64_t byte;
+    while (length < LARGEST_OUTPUT && config_load(address + length, 1, &byte) && byte)
         length++;
     return length;
 }
@@ -181,8 +190,8 @@ static uint64_t evaluate_term(const struct value *value, const uint64_t *argumen
         return (uint32_t)number;
     if (value->form == TEXT_LENGTH)
         return config_text_length(number);
-    uint64_t loaded = 0;
-    dr_safe_read((void *)number, value->form == LOAD_32 ? 4 : 8, &loaded, NULL);
+    uint64_t loaded;
+    config_load(number, value->form == LOAD_32 ? 4 : 8, &loaded);
     return loaded;
 }
 

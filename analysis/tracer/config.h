@@ -1,6 +1,8 @@
 // What to trace, as written by `analysis/src/trace/config.rs`, and the images that are loaded.
 #pragma once
 
+#include "../../runtime/mask/layout.h"
+
 #include <dr_api.h>
 #include <stdint.h>
 
@@ -106,6 +108,14 @@ uint8_t config_file_tags(const char *path);
 static inline bool config_hook_is_at(const struct hook *hook, unsigned image, uint64_t offset) {
     return hook->offset == offset && hook->image == image;
 }
+
+// The address of an alias's data share. Any other stays as it is.
+static inline uintptr_t config_real(uintptr_t address) {
+    return (intptr_t)address < 0 ? address + MASK_BASE : address;
+}
+
+// Reads at most 8 bytes of the program's, masked or not. Returns false if they cannot be read.
+bool config_load(uintptr_t address, size_t size, uint64_t *value);
 
 bool config_has_hook(unsigned image, uint64_t offset);
 uint64_t config_evaluate(const struct value *value, const uint64_t *arguments, uint64_t result);

@@ -1,5 +1,7 @@
-// Tags follow data. They do not follow flags, branches or masks of comparison results: those are
-// how the length of a key becomes a size or a pointer, and would spread tags over the whole heap.
+// Direct tags follow data. They do not follow flags, branches or masks of comparison results: those
+// are how the length of a key becomes a size or a pointer, and would spread tags over the whole
+// heap. What the C library compares is only ever the length of a string, so there nothing follows
+// them.
 #include "flow.h"
 
 #include "store.h"
@@ -39,9 +41,10 @@ static const int self_cancelling[] = {
     OP_vxorpd, OP_vpcmpeqb, OP_vpcmpeqd, OP_vpcmpeqq, OP_vpsubb, OP_vpsubd, OP_vpsubq,
     OP_vpandn, 0};
 
-static const int untagged_results[] = {
-    OP_pmovmskb, OP_vpmovmskb, OP_pcmpistri, OP_pcmpestri, OP_vpcmpistri, OP_vpcmpestri, OP_cpuid,
-    OP_xgetbv, OP_rdpkru, 0};
+static const int comparisons[] = {
+    OP_pmovmskb, OP_vpmovmskb, OP_pcmpistri, OP_pcmpestri, OP_vpcmpistri, OP_vpcmpestri, 0};
+
+static const int untagged_results[] = {OP_cpuid, OP_xgetbv, OP_rdpkru, 0};
 
 static const int vector_saves[] = {
     OP_fxsave32, OP_fxsave64, OP_xsave32, OP_xsave64, OP_xsaveopt32, OP_xsaveopt64, OP_xsavec32,
@@ -66,6 +69,33 @@ static bool is_masked(instr_t *instr) {
 bool flow_is_scattered(instr_t *instr) {
     return instr_is_gather(instr) || instr_is_scatter(instr) ||
            (is_masked(instr) && instr_writes_memory(instr));
+}
+
+static bool is_chosen_mask(opnd_t opnd) {
+    return opnd_is_reg(opnd) && reg_is_opmask(opnd_get_reg(opnd)) &&
+           opnd_get_reg(opnd) != DR_REG_K0;
+}
+
+static uint32_t flag_bytes(unsigned read) {
+    return (read & EFLAGS_READ_CF ? FLAG_CARRY : 0) | (read & EFLAGS_READ_OF ? FLAG_OVERFLOW : 0) |
+           (read & (EFLAGS_READ_ZF | EFLAGS_READ_SF | EFLAGS_READ_PF) ? FLAG_OTHERS : 0);
+}
+
+uint32_t flow_flags_read(instr_t *instr, const struct instruction *at) {
+    uint32_t flags = flag_bytes(instr_get_arith_flags(instr, DR_QUERY_INCLUDE_ALL));
+    for (int i = 0; i < instr_num_srcs(instr); i++)
+        flags |= is_chosen_mask(instr_get_src(instr, i)) ? FLAG_MASK : 0;
+    return at->role == ROLE_SYSTEM ? 0 : flags;
+}
+
+static void describe_flags(instr_t *instr, struct flow *flow) {
+    if (flow->at->role == ROLE_SYSTEM || instr_is_cti(instr))
+        return;
+    unsigned written = EFLAGS_WRITE_TO_READ(instr_get_arith_flags(instr, DR_QUERY_INCLUDE_ALL));
+    flow->flags_read = flow_flags_read(instr, flow->at);
+    flow->flags_written = flag_bytes(written);
+    if (instr_num_dsts(instr) && is_chosen_mask(instr_get_dst(instr, 0)))
+        flow->flags_written |= FLAG_MASK;
 }
 
 static uint8_t record(struct flow *flow, opnd_t *recorded, opnd_t opnd) {
@@ -149,8 +179,12 @@ static void narrow_to_low_part(struct flow *flow, instr_t *instr) {
 
 static void describe_data_flow(instr_t *instr, struct flow *flow, opnd_t *recorded) {
     int opcode = instr_get_opcode(instr);
+    flow->compares = flow_is_one_of(opcode, comparisons);
+    describe_flags(instr, flow);
     for (int i = 0; i < instr_num_srcs(instr); i++) {
         opnd_t source = instr_get_src(instr, i);
+        if (flow->compares && (!opnd_is_reg(source) || flow->at->role == ROLE_SYSTEM))
+            continue;
         if (opcode == OP_lea && opnd_is_base_disp(source)) {
             add_input(flow, recorded, opnd_create_reg(opnd_get_base(source)));
             add_input(flow, recorded, opnd_create_reg(opnd_get_index(source)));
@@ -228,7 +262,7 @@ bool flow_describe(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECOR
         record(flow, recorded, memory_operand(instr));
     } else {
         describe_data_flow(instr, flow, recorded);
-        return flow->output_count || flow->recorded;
+        return flow->output_count || flow->recorded || flow->flags_written;
     }
     return true;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "thread.h"
+#include "words.h"
 
 enum flow_kind {
     FLOW_COPY,       // Byte n of each output takes the tags of byte n of the inputs.
@@ -39,7 +40,10 @@ struct flow {
     uint8_t output_count;
     uint8_t recorded;
     bool wide;      // Some operand is larger than 8 bytes.
+    bool compares;  // Its result only tells how its inputs compare.
     uint8_t traits; // For the observer.
+    uint32_t flags_read;
+    uint32_t flags_written;
     struct operand inputs[MOST_INPUTS];
     struct operand outputs[MOST_OUTPUTS];
 };
@@ -52,7 +56,9 @@ struct block {
     uint32_t flow_count;
     uint32_t record_size;
     uint32_t access_count; // Instructions that touch memory.
-    bool is_thunk;         // It only jumps through a slot, as a PLT entry does.
+    uint32_t branch_flags; // Those that its last instruction branches on.
+    bool leaves_function;
+    bool is_thunk; // It only jumps through a slot, as a PLT entry does.
     struct instruction **instructions;
     struct block *next;
     struct flow flows[];
@@ -61,6 +67,18 @@ struct block {
 // Describes `instr`, and lists the operands whose addresses must be recorded before it runs.
 // Returns false if it neither moves tags nor touches memory.
 bool flow_describe(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECORDED]);
+
+// The flags whose tags an instruction takes.
+uint32_t flow_flags_read(instr_t *instr, const struct instruction *at);
+
+static inline uint8_t flow_read_flags(struct thread *thread, const struct flow *flow) {
+    uint32_t tags = *thread_flags(thread) & flow->flags_read;
+    return tags ? tags_chosen(fold(tags)) : 0;
+}
+
+static inline void flow_write_flags(struct thread *thread, const struct flow *flow, uint8_t tags) {
+    *thread_flags(thread) ^= (*thread_flags(thread) ^ tags * EACH_FLAG) & flow->flags_written;
+}
 
 // The list ends with 0.
 bool flow_is_one_of(int opcode, const int *list);

@@ -18,9 +18,6 @@ static reg_id_t slot_segment;
 static uint slot_offset;
 static struct map instruction_ids;
 
-#define SLOT(field)                                                                                \
-    opnd_create_far_base_disp(slot_segment, DR_REG_NULL, DR_REG_NULL, 0,                           \
-                              (int)(slot_offset + offsetof(struct slots, field)), OPSZ_8)
 #define RAX opnd_create_reg(DR_REG_RAX)
 #define RCX opnd_create_reg(DR_REG_RCX)
 
@@ -42,6 +39,11 @@ void instrument_start(void) {
 
 struct slots *instrument_thread_slots(void) {
     return (struct slots *)((char *)dr_get_dr_segment_base(slot_segment) + slot_offset);
+}
+
+opnd_t instrument_slot(size_t offset) {
+    return opnd_create_far_base_disp(slot_segment, DR_REG_NULL, DR_REG_NULL, 0,
+                                     (int)(slot_offset + offset), OPSZ_8);
 }
 
 static struct instruction *intern_instruction(void *context, instr_t *instr) {
@@ -226,6 +228,24 @@ static void call_before_block(struct cursor at, struct instruction *first) {
         dr_insert_clean_call(at.context, at.code, at.before, (void *)on_buffer_full, false, 0);
 }
 
+// Most flags are written again before anything reads them.
+static void drop_dead_flags(struct block *block) {
+    uint32_t live = UINT32_MAX;
+    for (struct flow *flow = block->flows + block->flow_count; flow-- > block->flows;) {
+        uint32_t written = flow->flags_written;
+        flow->flags_written &= live;
+        live = (live & ~written) | flow->flags_read;
+    }
+}
+
+static void describe_ending(struct block *block, instr_t *last) {
+    if (instr_is_cbr(last))
+        block->branch_flags =
+            flow_flags_read(last, block->instructions[block->instruction_count - 1]);
+    block->leaves_function = instr_is_call(last) || instr_is_mbr(last);
+    block->is_thunk = block->instruction_count <= 2 && jumps_through_slot(last);
+}
+
 void instrument_block(void *context, instrlist_t *code) {
     static opnd_t recorded[BLOCK_INSTRUCTIONS][MOST_RECORDED];
     static instr_t *flow_sources[BLOCK_INSTRUCTIONS];
@@ -250,15 +270,16 @@ void instrument_block(void *context, instrlist_t *code) {
         }
     }
     block->instructions[0]->starts_block = true;
-    block->is_thunk = count <= 2 && jumps_through_slot(instrlist_last(code));
+    drop_dead_flags(block);
+    describe_ending(block, instrlist_last(code));
 
     struct scratch scratch[2];
     choose_scratch(code, scratch);
     struct cursor at = {context, code, instrlist_first(code)};
     // The observer must see only the program's instructions.
-    uintptr_t observed = (uintptr_t)observer_block(block, code);
+    void *observed = observer_block(block, code);
     call_before_block(at, block->instructions[0]);
-    open_record(at, block, observed);
+    open_record(at, block, (uintptr_t)observed);
     int words_left = (int)block->record_size - RECORD_HEADER;
     for (unsigned i = 0; i < block->flow_count; i++) {
         pass_instructions(scratch, at.before, flow_sources[i]);
@@ -268,4 +289,5 @@ void instrument_block(void *context, instrlist_t *code) {
         if (block->flows[i].kind == FLOW_RETURN)
             watch_return(at);
     }
+    observer_instrument(context, code, observed);
 }

@@ -37,7 +37,7 @@ static void move_bytes(struct thread *thread, struct transfer how, uintptr_t add
     objects_accessed(thread, &system_call, address, size);
     if (!how.reads) {
         for (size_t i = 0; i < size; i++)
-            kernel_tagged_output += *shadow_tags(address + i) != 0;
+            kernel_tagged_output += (*shadow_tags(address + i) & DIRECT_TAGS) != 0;
         return;
     }
     shadow_fill(address, size, how.tags);

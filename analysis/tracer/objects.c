@@ -116,7 +116,7 @@ static bool holds_long_term(uintptr_t address, size_t size) {
 static void note_run(struct object *object, uintptr_t address, size_t size, uint8_t tags) {
     object->tags |= tags;
     bool may_be_long_term = tags & TAG_LONG_TERM && !object->long_term;
-    if (object->longest_run == LONGEST_RUN && !may_be_long_term)
+    if (!(tags & DIRECT_TAGS) || (object->longest_run == LONGEST_RUN && !may_be_long_term))
         return;
     uintptr_t low = address - object->start > LONGEST_RUN ? address - LONGEST_RUN : object->start;
     uintptr_t high = address + size + LONGEST_RUN;
@@ -124,7 +124,7 @@ static void note_run(struct object *object, uintptr_t address, size_t size, uint
         high = object->start + object->size;
     if (high <= low)
         return;
-    unsigned run = shadow_longest_run(low, high - low, ANY_TAG);
+    unsigned run = shadow_longest_run(low, high - low, DIRECT_TAGS);
     if (run > object->longest_run)
         object->longest_run = run;
     object->long_term |= may_be_long_term && holds_long_term(low, high - low);
@@ -133,7 +133,7 @@ static void note_run(struct object *object, uintptr_t address, size_t size, uint
 static void judge_by_contents(struct object *object) {
     object->tags = shadow_union(object->start, object->size);
     object->longest_run =
-        object->tags ? shadow_longest_run(object->start, object->size, ANY_TAG) : 0;
+        object->tags ? shadow_longest_run(object->start, object->size, DIRECT_TAGS) : 0;
     object->long_term =
         object->tags & TAG_LONG_TERM && holds_long_term(object->start, object->size);
 }
@@ -261,7 +261,7 @@ static void note_frame(struct thread *thread, struct instruction *at, uintptr_t 
         }
         if (!at || frame->slot - address > LARGEST_FRAME)
             return;
-        at->frame |= tags;
+        at->frame |= tags & DIRECT_TAGS;
         if (address < frame->lowest_secret)
             frame->lowest_secret = address;
         size_t margin = config.shortest_secret - 1;
@@ -273,8 +273,8 @@ static void note_frame(struct thread *thread, struct instruction *at, uintptr_t 
 }
 
 static void note_global(unsigned image, uintptr_t address, size_t size, uint8_t tags) {
-    uint64_t run =
-        shadow_longest_run(address - LONGEST_RUN, size + 2 * (size_t)LONGEST_RUN, ANY_TAG);
+    uint64_t run = shadow_longest_run(address - LONGEST_RUN, size + 2 * (size_t)LONGEST_RUN,
+                                      tags & DIRECT_TAGS ? DIRECT_TAGS : 0);
     for (uintptr_t at = address & ~(uintptr_t)(GLOBAL_GRAIN - 1); at < address + size;
          at += GLOBAL_GRAIN) {
         uint64_t *global = global_at(&objects.secret_globals, image, at);
@@ -299,12 +299,17 @@ void objects_note_secret(struct thread *thread, struct instruction *at, uintptr_
 
 // The output of a cipher is tagged while it is written, and known to be public only afterwards.
 void objects_declassify(uintptr_t address, size_t size, uint8_t tags) {
-    if (!shadow_union(address, size))
+    uint8_t held = shadow_union(address, size);
+    if (!held)
         return;
-    for (size_t i = 0; i < size; i++)
-        if (*shadow_tags(address + i))
-            *shadow_tags(address + i) = tags;
+    for (size_t i = 0; i < size; i++) {
+        uint8_t *byte = shadow_tags(address + i);
+        if (*byte)
+            *byte = *byte & DIRECT_TAGS || !tags ? tags : *byte;
+    }
     struct object *object = object_at(address);
-    if (object)
+    if (object && held & DIRECT_TAGS)
         judge_by_contents(object);
+    else if (object)
+        object->tags &= DIRECT_TAGS | shadow_union(object->start, object->size);
 }

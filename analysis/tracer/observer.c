@@ -22,6 +22,10 @@ void *observer_block(struct block *block, instrlist_t *code) {
     return block;
 }
 
+void observer_instrument(void *context, instrlist_t *code, void *observed) {
+    (void)context, (void)code, (void)observed;
+}
+
 void observer_load(struct thread *thread, struct instruction *at, uintptr_t address, size_t size) {
     objects_accessed(thread, at, address, size);
 }
@@ -31,7 +35,7 @@ static void note_stored(struct thread *thread, struct instruction *at, uintptr_t
     objects_accessed(thread, at, address, size);
     uint8_t tags = shadow_union(address, size);
     if (tags) {
-        at->stored |= tags;
+        at->stored |= tags & DIRECT_TAGS;
         objects_note_secret(thread, at, address, size, tags);
     }
 }
@@ -45,11 +49,12 @@ void observer_fill(struct thread *thread, struct instruction *at, uintptr_t addr
 void observer_copy(struct thread *thread, struct instruction *at, uintptr_t to, uintptr_t from,
                    size_t size) {
     objects_accessed(thread, at, from, size);
-    at->loaded |= shadow_union(from, size);
+    at->loaded |= shadow_union(from, size) & DIRECT_TAGS;
     shadow_copy(to, from, size);
     note_stored(thread, at, to, size);
 }
 
-void observer_saved_vectors(struct thread *thread, uintptr_t area) {
+void observer_saved_vectors(struct thread *thread, const struct flow *flow, uintptr_t area) {
+    (void)flow;
     thread_note_tags(thread, area);
 }

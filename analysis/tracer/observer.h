@@ -12,6 +12,12 @@ bool observer_ends_block(instr_t *instr);
 void observer_refine(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECORDED]);
 // Returns what stands for the block in its records.
 void *observer_block(struct block *block, instrlist_t *code);
+// May add code of its own to the block, which has the rest of its instrumentation.
+void observer_instrument(void *context, instrlist_t *code, void *observed);
+
+// Replays what a thread recorded, and so moves tags. The caller holds the lock. Unless `faulted` is
+// NULL, the newest block ran only as far as the instruction at that offset.
+void observer_replay(struct thread *thread, const uint64_t *faulted);
 
 void observer_load(struct thread *thread, struct instruction *at, uintptr_t address, size_t size);
 // These two also move the tags.
@@ -19,4 +25,4 @@ void observer_fill(struct thread *thread, struct instruction *at, uintptr_t addr
                    uint8_t tags);
 void observer_copy(struct thread *thread, struct instruction *at, uintptr_t to, uintptr_t from,
                    size_t size);
-void observer_saved_vectors(struct thread *thread, uintptr_t area);
+void observer_saved_vectors(struct thread *thread, const struct flow *flow, uintptr_t area);

@@ -63,7 +63,7 @@ static void write_calls(void) {
     // Most touches are of objects whose site never made a secret one, and are of no interest.
     struct map secret_sites = {0};
     for (uint32_t id = 1; id < objects.context_count; id++)
-        if (objects.contexts[id].tags)
+        if (objects.contexts[id].tags & DIRECT_TAGS)
             map_at(&secret_sites, objects.contexts[id].site);
     for (size_t i = 0; i < calls.touches.capacity; i++) {
         uint64_t key = calls.touches.entries[i].key;

@@ -1,28 +1,32 @@
-#include "propagate.h"
-
+// Replays what a thread recorded, and so moves tags.
+#include "branches.h"
 #include "objects.h"
+#include "observer.h"
 #include "special.h"
 #include "words.h"
 
 enum { WORDS = VECTOR_SIZE / 8 };
 
 // An entry picked from a table by a secret index is a secret: that is how base64 is decoded.
-// Tables on the heap or the stack are left out, since a tagged pointer there is only a length.
+// On the heap or the stack a tagged pointer is mostly a length, so there the entry is only steered.
 static inline uint64_t index_tags(const struct thread *thread, const struct operand *operand,
                                   uintptr_t address) {
     uint64_t tags = *(const word *)&thread->registers[operand->tags] |
                     *(const word *)&thread->registers[operand->index];
-    return tags && config_image_at(address) ? fold(tags) * EACH_BYTE : 0;
+    if (!(tags & PICKING_TAGS * EACH_BYTE))
+        return 0;
+    uint8_t direct = fold(tags) & DIRECT_TAGS;
+    return (direct && config_image_at(address) ? direct : TAG_STEERED) * EACH_BYTE;
 }
 
-static inline __attribute__((always_inline)) void run_data_flow(struct thread *thread,
-                                                                const struct flow *flow,
-                                                                const uint64_t *addresses,
-                                                                const unsigned words) {
+static inline __attribute__((always_inline)) void
+run_data_flow(struct thread *thread, const struct flow *flow, const uint64_t *addresses,
+              const unsigned words, uint8_t steered) {
     uint64_t value[WORDS];
     uint64_t all = 0;
+    uint8_t implicit = flow_read_flags(thread, flow) | steered;
     for (unsigned w = 0; w < words; w++)
-        value[w] = 0;
+        value[w] = implicit * EACH_BYTE;
 
     for (unsigned i = 0; i < flow->input_count; i++) {
         const struct operand *input = &flow->inputs[i];
@@ -42,14 +46,17 @@ static inline __attribute__((always_inline)) void run_data_flow(struct thread *t
             read |= part;
         }
         if (read && input->record != IN_REGISTER)
-            flow->at->loaded |= fold(read);
+            flow->at->loaded |= fold(read) & DIRECT_TAGS;
         all |= read;
     }
     if (flow->recorded && all & TAG_LONG_TERM * EACH_BYTE)
         calls.nodes[thread->node].secret_accesses++;
     if (all && flow->kind == FLOW_MIX)
         for (unsigned w = 0; w < words; w++)
-            value[w] = fold(all) * EACH_BYTE;
+            value[w] =
+                ((flow->compares ? tags_chosen(fold(all)) : fold(all)) | implicit) * EACH_BYTE;
+    if (flow->flags_written)
+        flow_write_flags(thread, flow, fold(all) | implicit);
 
     for (unsigned i = 0; i < flow->output_count; i++) {
         const struct operand *output = &flow->outputs[i];
@@ -67,19 +74,21 @@ static inline __attribute__((always_inline)) void run_data_flow(struct thread *t
             continue;
         objects_accessed(thread, flow->at, address, size);
         if (written) {
-            flow->at->stored |= fold(written);
+            flow->at->stored |= fold(written) & DIRECT_TAGS;
             objects_note_secret(thread, flow->at, address, size, fold(written));
         }
     }
 }
 
 static void run_flows(struct thread *thread, const struct flow *flow, unsigned count,
-                      const uint64_t *addresses) {
+                      unsigned steered_count, const uint64_t *addresses) {
+    const struct flow *join = flow + steered_count;
     for (const struct flow *end = flow + count; flow < end; addresses += flow++->recorded) {
+        uint8_t steered = flow < join && branches_steer(flow) ? TAG_STEERED : 0;
         if (flow->kind <= FLOW_MIX && !flow->wide) {
-            run_data_flow(thread, flow, addresses, 1);
+            run_data_flow(thread, flow, addresses, 1, steered);
         } else if (flow->kind <= FLOW_MIX) {
-            run_data_flow(thread, flow, addresses, WORDS);
+            run_data_flow(thread, flow, addresses, WORDS, steered);
         } else if (flow->kind == FLOW_CALL) {
             set_low_bytes(shadow_tags(addresses[0]), 8, 0);
             thread_call(thread, flow->at, addresses[0]);
@@ -91,7 +100,7 @@ static void run_flows(struct thread *thread, const struct flow *flow, unsigned c
     }
 }
 
-static void run_records(struct thread *thread, const uint64_t *faulted) {
+void observer_replay(struct thread *thread, const uint64_t *faulted) {
     const uint64_t *end = thread->slots->next_record;
     for (const uint64_t *record = thread->records; record < end;) {
         struct block *block = (struct block *)*record;
@@ -101,17 +110,11 @@ static void run_records(struct thread *thread, const uint64_t *faulted) {
             count--;
         block->runs++;
         calls_run_block(thread, block);
-        run_flows(thread, block->flows, count, record + RECORD_HEADER);
+        run_flows(thread, block->flows, count, branches_enter(thread, block),
+                  record + RECORD_HEADER);
+        branches_leave(thread, block);
         record = next;
     }
     thread->slots->next_record = thread->records;
     thread->slots->blocks_left = BUFFERED_BLOCKS;
-}
-
-void propagate_records(struct thread *thread) {
-    run_records(thread, NULL);
-}
-
-void propagate_until_fault(struct thread *thread, uint64_t offset) {
-    run_records(thread, &offset);
 }

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "store.h"
+#include "tags.h"
 
-enum { TAG_LONG_TERM = 1, TAG_CONNECTION = 2, ANY_TAG = 3 };
+enum { TAG_LONG_TERM = 1, TAG_CONNECTION = 2 };
 
 enum { REGION_BITS = 30, REGION_COUNT = 1 << (47 - REGION_BITS), GRANULE = 16 };
 #define REGION_SIZE ((size_t)1 << REGION_BITS)

@@ -21,13 +21,21 @@ static uint8_t *vector_tags(struct thread *thread, size_t index) {
     return &thread->registers[VECTOR_TAGS + VECTOR_SIZE * index];
 }
 
+// The compacted layout. The standard one puts the last two parts further on, inside the area.
+static const struct part {
+    unsigned offset, first_register, first_byte, size;
+} parts[] = {{160, 0, 0, 16}, {576, 0, 16, 16}, {896, 0, 32, 32}, {1408, 16, 0, 64}};
+
+static const struct part *last_part(bool extended) {
+    return &parts[!extended ? 0 : proc_avx512_enabled() ? 3 : proc_avx_enabled()];
+}
+
+size_t special_saved_size(const struct flow *flow) {
+    return last_part(flow->wide)->offset + 16 * last_part(flow->wide)->size;
+}
+
 static void move_vectors(struct thread *thread, uintptr_t area, bool extended, bool saving) {
-    // The compacted layout. The standard one puts the last two parts further on, inside the area.
-    static const struct part {
-        unsigned offset, first_register, first_byte, size;
-    } parts[] = {{160, 0, 0, 16}, {576, 0, 16, 16}, {896, 0, 32, 32}, {1408, 16, 0, 64}};
-    unsigned count = !extended ? 1 : proc_avx512_enabled() ? 4 : proc_avx_enabled() ? 2 : 1;
-    for (const struct part *part = parts; part < parts + count; part++) {
+    for (const struct part *part = parts; part <= last_part(extended); part++) {
         for (size_t i = 0; i < 16; i++) {
             uint8_t *saved = shadow_tags(area + part->offset + i * part->size);
             uint8_t *live = vector_tags(thread, part->first_register + i) + part->first_byte;
@@ -41,7 +49,7 @@ void special_run(struct thread *thread, const struct flow *flow, const uint64_t 
         run_range(thread, flow, addresses);
     } else if (flow->kind == FLOW_SAVE_VECTORS || flow->kind == FLOW_RESTORE_VECTORS) {
         move_vectors(thread, addresses[0], flow->wide, flow->kind == FLOW_SAVE_VECTORS);
-        observer_saved_vectors(thread, addresses[0]);
+        observer_saved_vectors(thread, flow, addresses[0]);
     } else {
         size_t kept = flow->kind == FLOW_CLEAR_UPPER ? 16 : 0;
         for (size_t i = 0; i < 16; i++)
@@ -85,10 +93,11 @@ static void run_gather(struct thread *thread, struct instruction *at, instr_t *i
     for (unsigned i = 0; instr_compute_address_ex(instr, state, i, &address, &writes); i++) {
         observer_load(thread, at, (uintptr_t)address, size);
         tags |= shadow_union((uintptr_t)address, size);
-        if (config_image_at((uintptr_t)address))
-            tags |= register_union(thread, opnd_get_index(source));
+        uint8_t index = register_union(thread, opnd_get_index(source));
+        tags |= (index & PICKING_TAGS ? TAG_STEERED : 0) |
+                (config_image_at((uintptr_t)address) ? index & DIRECT_TAGS : 0);
     }
-    at->loaded |= tags;
+    at->loaded |= tags & DIRECT_TAGS;
     memset(&thread->registers[flow_register_tags(target)], tags | register_union(thread, target),
            opnd_size_in_bytes(reg_get_size(target)));
 }

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "config.h"
+#include "tags.h"
 
 // One per distinct instruction; what the profile says about code is gathered here.
 struct instruction {
     uint64_t offset;
     uint64_t runs;
+    uint64_t join; // Of a branch, for `branches.c`.
     uint32_t id;
     uint32_t last_site; // Spares a look-up while it keeps touching objects from one site.
     uint16_t image;
@@ -47,10 +49,18 @@ enum {
     MMX_TAGS = 16 * 8,
     NO_TAGS = MMX_TAGS + 8 * 8, // Always clear: stands for an absent register.
     X87_TAGS = NO_TAGS + 8,     // One set for the whole register stack.
+    FLAG_TAGS = 240,
     VECTOR_TAGS = 256,
     VECTOR_SIZE = 64,
     REGISTER_TAGS = VECTOR_TAGS + 32 * VECTOR_SIZE,
 };
+
+// Flags have four bytes of tags. The last stands for the AVX-512 mask that was written last.
+#define FLAG_CARRY 0xffU
+#define FLAG_OVERFLOW 0xff00U
+#define FLAG_OTHERS 0xff0000U
+#define FLAG_MASK 0xff000000U
+#define EACH_FLAG 0x01010101U
 
 #define GPR(name) (GPR_TAGS + 8 * (DR_REG_##name - DR_REG_RAX))
 
@@ -61,6 +71,8 @@ struct slots {
     uint64_t minus_watched_slot; // Adding rsp gives 0 when the newest pending call returns.
     uint64_t saved_rcx;
     uint64_t scratch[2];
+    uint8_t *next_value; // These two are for `leaks/capture.c`.
+    uint64_t borrowed[3];
 };
 
 struct thread {
@@ -73,11 +85,19 @@ struct thread {
     uint32_t newest_object;
     uint32_t node;              // Of the call tree; 0 outside the domain.
     struct instruction *branch; // The one that led here, through any PLT entries.
+    uint64_t join;              // The offset at which a secret branch stops steering.
+    unsigned steered_blocks_left;
     unsigned pending_count;
     struct pending pending[MOST_PENDING];
     uint64_t system_call[6];
     struct thread *next_spare;
 };
+
+typedef uint32_t __attribute__((may_alias)) flag_tags;
+
+static inline flag_tags *thread_flags(struct thread *thread) {
+    return (flag_tags *)&thread->registers[FLAG_TAGS];
+}
 
 // Whether the instruction runs inside the domain: it is the domain's own, or was called from there.
 static inline bool is_inside(const struct thread *thread, const struct instruction *at) {

@@ -46,9 +46,9 @@ struct Library {
 }
 
 #[derive(Deserialize, PartialEq)]
-struct Source {
-    path: PathBuf,
-    sha256: String,
+pub struct Source {
+    pub path: PathBuf,
+    pub sha256: String,
 }
 
 impl Written {
@@ -85,6 +85,19 @@ pub fn verify(named: &Image) -> Result<Vec<(PathBuf, Verdict)>> {
         verdicts.push((path, verdict));
     }
     Ok(verdicts)
+}
+
+/// A main output's source, each bundled file's source and path, and the runtime's path if it has one.
+pub type Contents = (Source, Vec<(Source, PathBuf)>, Option<PathBuf>);
+
+pub fn contents(output: &Image) -> Result<Contents> {
+    let folder = harden_elf::origin(output).join(libraries_folder(output).unwrap_or_default());
+    let manifest = Manifest::open(&folder, is_static(output))?;
+    let own = manifest.program.files.into_iter().skip(1);
+    let bundled = manifest.libraries.into_iter().chain(own);
+    let bundled = bundled.map(|library| (library.source, folder.join(library.soname)));
+    let runtime = (!is_static(output)).then(|| folder.join(SONAME));
+    Ok((manifest.input, bundled.collect(), runtime))
 }
 
 fn missing() -> Verdict {

@@ -57,6 +57,11 @@ impl Loading {
         self.load_with(input, self.modules.clone())
     }
 
+    /// As if `--with` also named these.
+    pub fn load_also(&self, input: Image, modules: Vec<PathBuf>) -> Result<Target> {
+        self.load_with(input, [self.modules.clone(), modules].concat())
+    }
+
     /// If a workload opened a model's library that the target lacks, adds it as `--with` would.
     pub fn add_opened(&self, target: &mut Target, workload: &Workload) -> Result<bool> {
         let models = self.models()?;

@@ -5,6 +5,7 @@ mod audit;
 mod bundle;
 mod degadget;
 mod interrupt;
+mod leaks;
 mod loading;
 mod masking;
 mod output;
@@ -69,7 +70,8 @@ enum Command {
     Audit(audit::Args),
     /// Remove the WRPKRU and XRSTOR sequences of one file, and add no runtime
     Degadget(degadget::Args),
-    /// Check an output again: gates, moved code, sequences, bundled files and their sources
+    /// Check an output again: gates, moved code, sequences, bundled files and their sources.
+    /// With --run, also list the writes that leak secrets through memory encryption
     Verify(verify::Args),
     /// Count copies of a known secret in a running process
     Scan(scan::Args),
@@ -86,7 +88,7 @@ fn main() -> ExitCode {
         (Some(Command::Trace(args)), None) => trace::run(args, cli.format, &progress),
         (Some(Command::Show(args)), None) => show::run(args, cli.format, &progress),
         (Some(Command::Degadget(args)), None) => degadget::run(args, cli.format, &progress),
-        (Some(Command::Verify(args)), None) => verify::run(args, cli.format),
+        (Some(Command::Verify(args)), None) => verify::run(args, cli.format, &progress),
         (Some(Command::Scan(args)), None) => scan::run(args, cli.format),
         (None, Some(args)) => protect::run(args, cli.format, &progress),
         _ => Err(anyhow::anyhow!(

@@ -13,13 +13,20 @@ use harden_runtime::{NOTE_PREFIX, SONAME};
 use serde::Serialize;
 
 use crate::analyse::Analysis;
-use crate::bundle;
+use crate::leaks::{self, Leaks};
+use crate::loading::Loading;
 use crate::output::{self, Format};
+use crate::progress::Progress;
+use crate::{bundle, workload};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A file that the main command or `degadget` wrote
+    /// A file that the main command or `degadget` wrote; with --run, a stock program too
     output: PathBuf,
+    #[command(flatten)]
+    workloads: workload::Args,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 #[derive(Serialize)]
@@ -27,6 +34,8 @@ struct Report {
     schema: u32,
     clean: bool,
     files: Vec<File>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    leaks: Option<Leaks>,
 }
 
 #[derive(Serialize)]
@@ -36,10 +45,12 @@ struct File {
     verdict: Verdict,
 }
 
-pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
+pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
     let image = Image::open(&args.output)?;
     let verdicts = if image.version_note(NOTE_PREFIX).is_some() {
         bundle::verify(&image)?
+    } else if !args.workloads.is_empty() {
+        Vec::new()
     } else {
         let alone = Subject {
             bytes: image.bytes(),
@@ -54,10 +65,14 @@ pub fn run(args: &Args, format: Format) -> Result<ExitCode> {
         verdict,
     });
     let files: Vec<_> = files.collect();
+    let check = || leaks::check(image, &args.workloads, &args.loading, progress);
+    let leaks = (!args.workloads.is_empty()).then(check).transpose()?;
     let report = Report {
         schema: 1,
-        clean: files.iter().all(|file| file.verdict.problems.is_empty()),
+        clean: files.iter().all(|file| file.verdict.problems.is_empty())
+            && leaks.as_ref().is_none_or(Leaks::is_clean),
         files,
+        leaks,
     };
     output::print(format, &report, |out| report.write(out))?;
     Ok(ExitCode::from(u8::from(!report.clean)))
@@ -109,9 +124,11 @@ impl Report {
         }
         let problems = self.files.iter().map(|file| file.verdict.problems.len());
         match problems.sum() {
-            0 => writeln!(out, "No problems"),
-            count => writeln!(out, "{}", counted(count, "problem")),
+            0 if self.leaks.is_some() => {}
+            0 => writeln!(out, "No problems")?,
+            count => writeln!(out, "{}", counted(count, "problem"))?,
         }
+        self.leaks.iter().try_for_each(|leaks| leaks.write(out))
     }
 }
 

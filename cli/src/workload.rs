@@ -1,7 +1,7 @@
 //! The options that describe workloads, for `harden trace` and the main command.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use harden_analysis::Target;
@@ -48,23 +48,37 @@ impl Args {
         self.record_once(target, progress)
     }
 
+    pub fn request(&self) -> Result<Request> {
+        Request::parse(&self.run, &self.secret, &self.public)
+    }
+
     fn record_once(&self, target: &Target, progress: &Progress) -> Result<Workload> {
-        let request = Request::parse(&self.run, &self.secret, &self.public)?;
-        let usual = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from);
-        let parents = [env::temp_dir()].into_iter().chain(usual);
-        let scratch = (parents.filter_map(|parent| parent.canonicalize().ok()))
-            .filter(|parent| can_hold_tracer(parent))
-            .find_map(|parent| interrupt::temporary_folder(&parent).ok())
-            .context(
-                "no temporary folder can hold the tracer; set TMPDIR to a short, plain path that \
-                 everybody may enter and that may hold programs",
-            )?;
-        request.record(target, scratch.path(), &|notice| {
-            interrupt::yield_if_interrupted();
-            match notice {
-                Notice::Step(text) => progress.step(text),
-                Notice::Warning(text) => progress.warn(text),
-            }
+        let request = self.request()?;
+        with_tracer(progress, |scratch, notify| {
+            request.record(target, scratch, notify)
         })
     }
+}
+
+/// Gives `run` a folder for the tracer, and a way to tell the user of its progress.
+pub fn with_tracer<T>(
+    progress: &Progress,
+    run: impl FnOnce(&Path, &dyn Fn(Notice)) -> Result<T>,
+) -> Result<T> {
+    let usual = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from);
+    let parents = [env::temp_dir()].into_iter().chain(usual);
+    let scratch = (parents.filter_map(|parent| parent.canonicalize().ok()))
+        .filter(|parent| can_hold_tracer(parent))
+        .find_map(|parent| interrupt::temporary_folder(&parent).ok())
+        .context(
+            "no temporary folder can hold the tracer; set TMPDIR to a short, plain path that \
+                 everybody may enter and that may hold programs",
+        )?;
+    run(scratch.path(), &|notice| {
+        interrupt::yield_if_interrupted();
+        match notice {
+            Notice::Step(text) => progress.step(text),
+            Notice::Warning(text) => progress.warn(text),
+        }
+    })
 }

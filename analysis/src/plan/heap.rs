@@ -259,6 +259,7 @@ mod tests {
                     contents: Contents {
                         tags: Tags(1),
                         longest_run: 32,
+                        dependent: true,
                     },
                     owner_depth,
                     handed_out,

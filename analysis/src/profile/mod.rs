@@ -73,11 +73,15 @@ pub struct Contents {
     pub tags: Tags,
     /// The longest stretch of tagged bytes, counted up to 32.
     pub longest_run: u8,
+    /// Some value there depended on a secret, even by a comparison, an index or a branch.
+    #[serde(default)]
+    pub dependent: bool,
 }
 
 impl BitOrAssign for Contents {
     fn bitor_assign(&mut self, other: Self) {
         self.tags |= other.tags;
+        self.dependent |= other.dependent;
         self.longest_run = self.longest_run.max(other.longest_run);
     }
 }
@@ -160,7 +164,7 @@ pub struct Profile {
     pub blocks: BTreeMap<Place, u64>,
     /// Every allocation site that ran, as the return address of its call.
     pub sites: BTreeSet<Place>,
-    /// Contexts whose objects were neither secret, wiped nor shared are left out.
+    /// Contexts whose objects were neither secret-dependent, wiped nor shared are left out.
     #[serde(with = "pairs")]
     pub allocations: BTreeMap<Context, Objects>,
     #[serde(with = "pairs")]

@@ -75,6 +75,8 @@ pub struct Held {
     pub kept: bool,
     /// In a frame: a derived value of any size, other than a caller's saved register.
     pub spilled: bool,
+    /// A value of any size that depends on a secret, even by a comparison, an index or a branch.
+    pub dependent: bool,
 }
 
 impl Held {
@@ -91,6 +93,7 @@ impl BitOrAssign for Held {
         self.sent |= other.sent;
         self.kept |= other.kept;
         self.spilled |= other.spilled;
+        self.dependent |= other.dependent;
     }
 }
 
@@ -135,6 +138,9 @@ pub struct Workload {
     pub reaches: BTreeSet<(Place, Option<Place>)>,
     /// Own instructions that moved secret or derived bytes to or from memory.
     pub workers: BTreeSet<Place>,
+    /// Own code that computed with a secret-dependent value which it got in a register.
+    #[serde(default)]
+    pub handlers: BTreeSet<Touch>,
     /// With the number of bytes.
     #[serde(with = "pairs")]
     pub outlets: BTreeMap<Outlet, u64>,

@@ -126,7 +126,7 @@ impl Workload {
             Some("a place lies in none of its files")
         } else if !self.holders.keys().chain(self.touches.keys()).all(is_whole) {
             Some("a holder has no calls or no bytes")
-        } else if self.touches.values().flatten().any(Vec::is_empty) {
+        } else if (self.touches.values().flatten().chain(&self.handlers)).any(Vec::is_empty) {
             Some("a touch has no instruction")
         } else {
             None

@@ -92,6 +92,7 @@ impl Workload {
         (self.calls).extend(other.calls.into_iter().map(|call| pair(call, new)));
         (self.reaches).extend(other.reaches.into_iter().map(|reach| pair(reach, new)));
         (self.workers).extend(other.workers.into_iter().map(|at| place(at, new)));
+        (self.handlers).extend(other.handlers.into_iter().map(|touch| places(touch, new)));
         for (from, to) in other.indirect {
             self.indirect.insert((place(from, new), place(to, new)));
         }

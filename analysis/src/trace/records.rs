@@ -83,8 +83,17 @@ fn numbered<T>(items: &[T], id: u64) -> Result<&T> {
     item.context("a record refers to one that is missing")
 }
 
+/// The direct ones, as in `tracer/tags.h`.
 fn tags(number: u64) -> Tags {
-    Tags(number as u8)
+    Tags(number as u8 & 3)
+}
+
+fn contents(all_tags: u64, longest_run: u64) -> Contents {
+    Contents {
+        tags: tags(all_tags),
+        longest_run: longest_run as u8,
+        dependent: all_tags as u8 != 0,
+    }
 }
 
 impl Reader {
@@ -143,10 +152,8 @@ impl Reader {
                 }
                 ("secret-global", &[image, offset, held]) => {
                     if let Some(word) = self.place(image, offset) {
-                        *self.profile.secret_globals.entry(word).or_default() |= Contents {
-                            tags: tags(held),
-                            longest_run: (held >> 8) as u8,
-                        };
+                        *self.profile.secret_globals.entry(word).or_default() |=
+                            contents(held, held >> 8);
                     }
                 }
                 ("touched-global", &[image, offset, _]) => {
@@ -210,10 +217,7 @@ impl Reader {
         }
         let objects = Objects {
             count,
-            contents: Contents {
-                tags: tags(held),
-                longest_run: run as u8,
-            },
+            contents: contents(held, run),
             owner_depth: (depth as usize)
                 .saturating_sub(wrapper_calls)
                 .min(context.calls.len() + 1),

@@ -3,6 +3,7 @@
 // a store changes tags.
 #include "compile.h"
 
+#include "../branches.h"
 #include "../special.h"
 #include "../words.h"
 #include "emit.h"
@@ -14,14 +15,15 @@
 #define TASK BX
 #define ADDRESSES BP
 #define MEMOS R12
-#define FIRST_TAGS R13 // Where the tags of a memory operand lie. R14 is for a second one.
-#define SECRET_BYTES R15
+#define FIRST_TAGS R13   // Where the tags of a memory operand lie. R14 is for a second one.
+#define DERIVED_TAGS R15 // In each byte, all but that of a copy.
 #define INDEX_TAGS R8
+#define IMPLICIT_TAGS R9 // What flags and branches add to each byte.
 
 #define IN_TASK(field) TASK, offsetof(struct task, field)
 #define IN_MEMO(operand, field) MEMOS, (operand)->memo + offsetof(struct memo, field)
 
-enum { CHUNK = 4 << 20, LONGEST_FLOW = 2048, MEMORY_OPERANDS = 2 };
+enum { CHUNK = 4 << 20, LONGEST_FLOW = 3072, MEMORY_OPERANDS = 2 };
 
 static struct output hot_output, cold_output;
 static struct output *const hot = &hot_output, *const cold = &cold_output;
@@ -39,6 +41,7 @@ struct step {
     struct memory_operand operands[MEMORY_OPERANDS];
     unsigned operand_count;
     const struct memory_operand *indexed; // The one whose index's tags are in INDEX_TAGS.
+    bool is_steered;
 };
 
 static struct memory_operand *find_operand(struct step *step, const struct operand *operand) {
@@ -120,6 +123,13 @@ static void note_stored_line(const struct memory_operand *operand) {
     emit_jump(cold, ALWAYS, hot->next);
 }
 
+static uint64_t picked_tags(uint64_t index, const struct memo *memo) {
+    uint64_t direct = index & DIRECT_TAGS * EACH_BYTE;
+    if (direct && !(direct & memo->plain_index))
+        return TAG_SECRET * EACH_BYTE;
+    return index & PICKING_TAGS * EACH_BYTE ? TAG_STEERED * EACH_BYTE : 0;
+}
+
 // An entry picked from a table by a secret index is a secret.
 static void find_index_tags(struct step *step, const struct operand *input) {
     if (input->record == IN_REGISTER || (input->tags == NO_TAGS && input->index == NO_TAGS))
@@ -128,12 +138,62 @@ static void find_index_tags(struct step *step, const struct operand *input) {
     emit_memory(hot, LOAD, 8, INDEX_TAGS, TASK, input->tags);
     if (input->index != NO_TAGS)
         emit_memory(hot, OR, 8, INDEX_TAGS, TASK, input->index);
-    emit_registers(hot, XOR, 4, CX, CX);
-    emit_memory(hot, TEST, 8, INDEX_TAGS, IN_MEMO(step->indexed, plain_index));
-    emit_registers(hot, LOAD_IF_ZERO, 8, CX, INDEX_TAGS);
-    emit_negate(hot, CX);
-    emit_registers(hot, SBB, 8, INDEX_TAGS, INDEX_TAGS);
-    emit_registers(hot, AND, 8, INDEX_TAGS, SECRET_BYTES);
+    emit_registers(hot, TEST, 8, INDEX_TAGS, INDEX_TAGS);
+    emit_jump(hot, NOT_EQUAL, cold->next);
+    emit_registers(cold, LOAD, 8, DI, INDEX_TAGS);
+    emit_memory(cold, LEA, 8, SI, IN_MEMO(step->indexed, low));
+    emit_call(cold, (void *)picked_tags);
+    emit_registers(cold, LOAD, 8, INDEX_TAGS, AX);
+    emit_jump(cold, ALWAYS, hot->next);
+}
+
+// Gives each byte of a register the derived tags of all.
+static void mix(enum reg reg) {
+    emit_registers(hot, AND, 8, reg, DERIVED_TAGS);
+    uint8_t *untagged = emit_skip(hot, EQUAL);
+    for (unsigned bits = 32; bits >= 8; bits /= 2) {
+        emit_registers(hot, LOAD, 8, CX, reg);
+        emit_rotate(hot, CX, bits);
+        emit_registers(hot, OR, 8, reg, CX);
+    }
+    emit_land(hot, untagged);
+}
+
+// As `tags_chosen` does, for a register that has been mixed.
+static void choose(enum reg reg) {
+    _Static_assert(TAG_CHOSEN == TAG_SECRET << 2, "a shift makes one of the other");
+    emit_constant(hot, CX, TAG_SECRET * EACH_BYTE);
+    emit_registers(hot, AND, 8, CX, reg);
+    emit_registers(hot, XOR, 8, reg, CX);
+    emit_shift_left(hot, CX, 2);
+    emit_registers(hot, OR, 8, reg, CX);
+}
+
+// Returns whether there may be any.
+static bool find_implicit_tags(const struct step *step) {
+    uint32_t flags = step->flow->flags_read;
+    if (flags) {
+        emit_constant(hot, IMPLICIT_TAGS, flags);
+        emit_memory(hot, AND, 4, IMPLICIT_TAGS, TASK, FLAG_TAGS);
+        mix(IMPLICIT_TAGS);
+        choose(IMPLICIT_TAGS);
+    }
+    if (step->is_steered) {
+        emit_constant(hot, CX, TAG_STEERED * EACH_BYTE);
+        emit_registers(hot, flags ? OR : LOAD, 8, IMPLICIT_TAGS, CX);
+    }
+    return flags || step->is_steered;
+}
+
+// From AX, which has been mixed.
+static void write_flags(uint32_t flags) {
+    if (flags == (FLAG_CARRY | FLAG_OVERFLOW | FLAG_OTHERS)) {
+        emit_memory(hot, STORE, 2, AX, TASK, FLAG_TAGS);
+        flags = FLAG_OTHERS;
+    }
+    for (unsigned i = 0; flags; i++, flags >>= 8)
+        if (flags & 1)
+            emit_memory(hot, STORE, 1, AX, TASK, FLAG_TAGS + i);
 }
 
 // How many bytes of an operand's word at `offset` one instruction can move.
@@ -150,18 +210,27 @@ static void load_part(enum reg to, unsigned size, enum reg base, size_t offset) 
                 size == 8 ? 8 : 4, to, base, offset);
 }
 
+static const enum reg kept[] = {AX, CX, INDEX_TAGS, IMPLICIT_TAGS};
+
+static void keep_registers(void) {
+    for (int i = 0; i < 4; i++)
+        emit_push(cold, kept[i]);
+}
+
+static void restore_registers(void) {
+    for (int i = 3; i >= 0; i--)
+        emit_pop(cold, kept[i]);
+}
+
 static void watch_for_worker(const struct memory_operand *operand, enum reg tags) {
     if (operand->access->saves_register || operand->access->at->role != ROLE_PROGRAM)
         return;
     emit_memory(hot, TEST, 8, tags, IN_MEMO(operand, not_a_worker));
     emit_jump(hot, NOT_EQUAL, cold->next);
-    static const enum reg kept[] = {AX, CX, INDEX_TAGS, INDEX_TAGS};
-    for (int i = 0; i < 4; i++)
-        emit_push(cold, kept[i]);
+    keep_registers();
     emit_memory(cold, LEA, 8, DX, IN_MEMO(operand, low));
     call_for(operand, (void *)memory_found_worker);
-    for (int i = 3; i >= 0; i--)
-        emit_pop(cold, kept[i]);
+    restore_registers();
     emit_jump(cold, ALWAYS, hot->next);
 }
 
@@ -190,15 +259,13 @@ static void store_part(const struct memory_operand *operand, unsigned offset, un
     watch_for_worker(operand, AX);
     emit_memory(hot, CMP, size, AX, operand->tags, offset);
     emit_jump(hot, NOT_EQUAL, cold->next);
-    emit_push(cold, AX);
-    emit_push(cold, INDEX_TAGS);
+    keep_registers();
     emit_memory(cold, LOAD, 8, DX, ADDRESSES, operand->address);
     emit_memory(cold, LEA, 8, DX, DX, offset);
     emit_constant(cold, CX, size);
     emit_registers(cold, LOAD, 8, R8, AX);
     call_for(operand, (void *)memory_retag);
-    emit_pop(cold, INDEX_TAGS);
-    emit_pop(cold, AX);
+    restore_registers();
     emit_jump(cold, ALWAYS, hot->next);
 }
 
@@ -229,29 +296,37 @@ static void move_tags(struct step *step) {
     }
     for (unsigned i = 0; widest && i < flow->input_count && !step->indexed; i++)
         find_index_tags(step, &flow->inputs[i]);
-    if (flow->kind != FLOW_COPY || !widest) {
+    bool is_implicit = find_implicit_tags(step);
+    if (flow->kind != FLOW_COPY || !widest || flow->flags_written) {
         bool is_set = false;
         for (unsigned offset = 0; offset < VECTOR_SIZE; offset += 8)
             is_set = gather_word(step, offset, is_set);
-        if (widest && is_set) {
-            emit_negate(hot, AX);
-            emit_registers(hot, SBB, 8, AX, AX);
-            emit_registers(hot, AND, 8, AX, SECRET_BYTES);
-        } else if (widest) {
+        if (!widest && !flow->flags_written)
+            return;
+        if (is_set)
+            mix(AX);
+        else
             emit_registers(hot, XOR, 4, AX, AX);
-        }
+        if (flow->compares)
+            choose(AX);
+        if (is_implicit)
+            emit_registers(hot, OR, 8, AX, IMPLICIT_TAGS);
+        write_flags(flow->flags_written);
     }
     for (unsigned offset = 0; offset < widest; offset += 8) {
         if (flow->kind == FLOW_COPY && !gather_word(step, offset, false))
             emit_registers(hot, XOR, 4, AX, AX);
         else if (flow->kind == FLOW_COPY && !(flow->traits & TRAIT_MOVES))
-            emit_registers(hot, AND, 8, AX, SECRET_BYTES);
+            emit_registers(hot, AND, 8, AX, DERIVED_TAGS);
+        if (flow->kind == FLOW_COPY && is_implicit)
+            emit_registers(hot, OR, 8, AX, IMPLICIT_TAGS);
         spread_word(step, offset);
     }
 }
 
 // Returns how many memos it uses.
-static unsigned compile_flow(const struct flow *flow, size_t first_address, size_t first_memo) {
+static unsigned compile_flow(const struct flow *flow, size_t first_address, size_t first_memo,
+                             bool is_steered) {
     if (flow->kind > FLOW_RETURN) {
         emit_registers(hot, LOAD, 8, DI, TASK);
         emit_constant(hot, SI, (uintptr_t)flow);
@@ -259,7 +334,7 @@ static unsigned compile_flow(const struct flow *flow, size_t first_address, size
         emit_call(hot, (void *)special_run);
         return 0;
     }
-    struct step step = {.flow = flow};
+    struct step step = {.flow = flow, .is_steered = is_steered && branches_steer(flow)};
     for (unsigned i = 0; i < flow->input_count; i++)
         add_operand(&step, &flow->inputs[i], false);
     for (unsigned i = 0; i < flow->output_count; i++)
@@ -286,7 +361,7 @@ static void make_room(size_t size) {
     *cold = (struct output){hot->end, chunk + CHUNK};
 }
 
-replayer *compile_flows(struct code *code, unsigned count) {
+replayer *compile_flows(struct code *code, unsigned count, unsigned steered_count) {
     static const enum reg saved[] = {BX, BP, R12, R13, R14, R15, CX};
     enum { SAVED = sizeof saved / sizeof *saved };
     make_room((count + 1) * (size_t)LONGEST_FLOW);
@@ -296,10 +371,10 @@ replayer *compile_flows(struct code *code, unsigned count) {
     emit_registers(hot, LOAD, 8, TASK, DI);
     emit_registers(hot, LOAD, 8, ADDRESSES, SI);
     emit_registers(hot, LOAD, 8, MEMOS, DX);
-    emit_constant(hot, SECRET_BYTES, TAG_SECRET * EACH_BYTE);
+    emit_constant(hot, DERIVED_TAGS, ~(TAG_COPY * EACH_BYTE));
     unsigned addresses = 0, memos = 0;
     for (const struct flow *flow = code->block->flows; count; count--, flow++) {
-        memos += compile_flow(flow, addresses, memos);
+        memos += compile_flow(flow, addresses, memos, flow < code->block->flows + steered_count);
         addresses += flow->recorded;
     }
     for (int i = SAVED - 1; i >= 0; i--)

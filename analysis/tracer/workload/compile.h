@@ -4,4 +4,5 @@
 #include "task.h"
 
 // For the first `count` of them. Sets `memo_count`.
-replayer *compile_flows(struct code *code, unsigned count);
+// A secret branch steers the first `steered_count` of them.
+replayer *compile_flows(struct code *code, unsigned count, unsigned steered_count);

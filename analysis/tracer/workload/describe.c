@@ -1,4 +1,5 @@
 // What the tracer of workloads wants to know of instructions and blocks, beyond `flow.c`.
+#include "../leaks/capture.h"
 #include "../observer.h"
 #include "compile.h"
 #include "settings.h"
@@ -29,6 +30,8 @@ static bool sets_stack_pointer(instr_t *instr) {
 
 // The next block's record then says how far down the stack reaches.
 bool observer_ends_block(instr_t *instr) {
+    if (settings.checks_leaks)
+        return capture_is_too_wide(instr);
     if (!sets_stack_pointer(instr) || instr_get_opcode(instr) == OP_leave)
         return false;
     opnd_t step = instr_get_src(instr, 0);
@@ -90,6 +93,8 @@ static void refine_branch(instr_t *instr, struct flow *flow, opnd_t *recorded) {
 
 void observer_refine(instr_t *instr, struct flow *flow, opnd_t recorded[MOST_RECORDED]) {
     int opcode = instr_get_opcode(instr);
+    if (settings.checks_leaks)
+        return;
     if (instr_is_cti(instr)) {
         refine_branch(instr, flow, recorded);
         return;
@@ -151,6 +156,38 @@ static bool stores_far(const struct flow *flow) {
     return false;
 }
 
+static void add_taken(struct code *code, const bool *is_known, uint16_t tags, uint8_t size) {
+    if (tags != NO_TAGS && !is_known[tags / 8] && code->taken_count < MOST_TAKEN)
+        code->taken[code->taken_count++] = (struct operand){.tags = tags, .size = size};
+}
+
+// Compilers push any register to align the stack, and merge a scalar into any vector.
+static bool is_leftover(const struct flow *flow, const struct operand *input) {
+    return flow->at->is_push ||
+           (input->tags >= VECTOR_TAGS && input->tags == flow->outputs[0].tags);
+}
+
+// A comparison keeps nothing, and a gate can hide the registers that a callee would only save.
+static void list_taken(struct code *code) {
+    bool is_known[REGISTER_TAGS / 8] = {0};
+    const struct flow *end = code->block->flows + code->block->flow_count;
+    for (const struct flow *flow = code->block->flows; flow < end; flow++) {
+        if (flow->kind > FLOW_MIX || !flow->output_count || flow->traits & TRAIT_SAVES_REGISTER)
+            continue;
+        for (const struct operand *in = flow->inputs; in < flow->inputs + flow->input_count; in++) {
+            bool is_register = in->record == IN_REGISTER;
+            if (is_register && is_leftover(flow, in))
+                continue;
+            add_taken(code, is_known, in->tags, is_register ? in->size : 8);
+            is_known[in->tags / 8] = true;
+            if (!is_register)
+                add_taken(code, is_known, in->index, 8);
+        }
+        for (unsigned i = 0; i < flow->output_count; i++)
+            is_known[flow->outputs[i].tags / 8] |= flow->outputs[i].record == IN_REGISTER;
+    }
+}
+
 void *observer_block(struct block *block, instrlist_t *instructions) {
     static struct visit none = {.key = UINT64_MAX};
     struct code *code = store_take(sizeof *code);
@@ -160,6 +197,8 @@ void *observer_block(struct block *block, instrlist_t *instructions) {
                           .access_count = block->access_count,
                           .first = block->instructions[0],
                           .last = block->instructions[block->instruction_count - 1]};
+    if (settings.checks_leaks)
+        return code;
     const struct span *stubs = settings.images[code->first->image].stubs;
     code->is_stub = stubs ? spans_hold(stubs, code->first->offset) : looks_like_stub(instructions);
     describe_ending(code, instrlist_last(instructions));
@@ -172,6 +211,15 @@ void *observer_block(struct block *block, instrlist_t *instructions) {
         code->far_stores += stores_far(&block->flows[i]);
         code->last_recorded = block->flows[i].recorded;
     }
-    code->replay = compile_flows(code, block->flow_count);
+    code->replay = compile_flows(code, block->flow_count, 0);
+    list_taken(code);
     return code;
+}
+
+void observer_instrument(void *context, instrlist_t *instructions, void *observed) {
+    struct code *code = observed;
+    if (!settings.checks_leaks)
+        return;
+    code->details = store_take(code->block->flow_count * sizeof *code->details);
+    capture_block(context, instructions, code->block, code->details);
 }

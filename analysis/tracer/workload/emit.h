@@ -9,7 +9,6 @@ enum reg { AX, CX, DX, BX, SP, BP, SI, DI, R8, R9, R10, R11, R12, R13, R14, R15 
 enum opcode {
     ADD = 0x03,
     OR = 0x0b,
-    SBB = 0x1b,
     AND = 0x23,
     SUB = 0x2b,
     XOR = 0x33,
@@ -18,7 +17,6 @@ enum opcode {
     STORE = 0x89,
     LOAD = 0x8b,
     LEA = 0x8d,
-    LOAD_IF_ZERO = 0x0f44,
     LOAD_BYTE = 0x0fb6,
     LOAD_TWO_BYTES = 0x0fb7,
 };
@@ -62,10 +60,6 @@ static inline void emit_registers(struct output *out, unsigned opcode, unsigned 
     emit_bytes(out, 0xc0 | reg % 8 << 3 | other % 8, 1);
 }
 
-static inline void emit_negate(struct output *out, enum reg reg) {
-    emit_registers(out, 0xf7, 8, 3, reg);
-}
-
 static inline void emit_shift_right(struct output *out, enum reg reg, unsigned bits) {
     emit_registers(out, 0xc1, 8, 5, reg);
     emit_bytes(out, bits, 1);
@@ -73,6 +67,11 @@ static inline void emit_shift_right(struct output *out, enum reg reg, unsigned b
 
 static inline void emit_shift_left(struct output *out, enum reg reg, unsigned bits) {
     emit_registers(out, 0xc1, 8, 4, reg);
+    emit_bytes(out, bits, 1);
+}
+
+static inline void emit_rotate(struct output *out, enum reg reg, unsigned bits) {
+    emit_registers(out, 0xc1, 8, 0, reg);
     emit_bytes(out, bits, 1);
 }
 
@@ -96,6 +95,16 @@ static inline void emit_call(struct output *out, void *function) {
 
 static inline void emit_return(struct output *out) {
     emit_bytes(out, 0xc3, 1);
+}
+
+// Skips a few instructions, up to the call of `emit_land` with the result.
+static inline uint8_t *emit_skip(struct output *out, enum condition condition) {
+    emit_bytes(out, 0x70 | condition, 2);
+    return out->next;
+}
+
+static inline void emit_land(struct output *out, uint8_t *skip) {
+    skip[-1] = out->next - skip;
 }
 
 static inline void emit_jump(struct output *out, enum condition condition, const uint8_t *target) {

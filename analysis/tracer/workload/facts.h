@@ -24,6 +24,9 @@ enum fact {
     FACT_POOL,     // A function, its size argument, and the holder that it seems to hand out.
     FACT_ARENA,    // A function, and the holder of which it did hand out a piece.
     FACT_NO_POOL,  // A function that turned out to be no plain allocator.
+    FACT_LEAK,     // Place, kind of memory, share, and a change in the count of repeats.
+    FACT_CHECKED,  // Secret writes, and values that the history dropped.
+    FACT_HANDLER,  // Places.
 };
 
 // Connects, and reads the configuration.

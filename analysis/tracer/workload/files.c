@@ -1,5 +1,6 @@
 #include "files.h"
 
+#include "../leaks/key_files.h"
 #include "../store.h"
 #include "../system.h"
 
@@ -110,6 +111,8 @@ static struct source *find_source(int file, bool note_read) {
         if (!((source->kind == SOURCE_GLOB && matches(source->text, path)) ||
               (source->kind == SOURCE_FILE && is_same(&identity, source->numbers)) ||
               (source->kind == SOURCE_INPUT && is_same(&identity, standard_input.numbers)) ||
+              (source->kind == SOURCE_KEY_FILES && identity.type == S_IFREG &&
+               key_files_holds_key(file)) ||
               (source->kind == SOURCE_RANDOM && identity.is_random)))
             continue;
         if (note_read)

@@ -20,7 +20,15 @@ enum holder_kind {
 
 enum other { OTHER_UNKNOWN, OTHER_ARGUMENTS, OTHER_BREAK, OTHER_SHARED, OTHER_SYSTEM };
 
-enum mark { MARK_COPY, MARK_DERIVED, MARK_SENT, MARK_KEPT, MARK_SPILLED, MARK_COUNT };
+enum mark {
+    MARK_COPY,
+    MARK_DERIVED,
+    MARK_SENT,
+    MARK_KEPT,
+    MARK_SPILLED,
+    MARK_DEPENDENT,
+    MARK_COUNT
+};
 
 // Sorted ranges of offsets, none of which meets the next.
 struct ranges {

@@ -59,6 +59,10 @@ uint8_t tags_union(uintptr_t start, uintptr_t end) {
     return fold(all);
 }
 
+static bool is_direct(uintptr_t address) {
+    return *shadow_tags(address) & DIRECT_TAGS;
+}
+
 static bool has(const struct spot *spot, enum mark mark, uintptr_t start, uintptr_t end) {
     return holder_has(spot->holder, mark, start - spot->base, end - spot->base);
 }
@@ -94,9 +98,9 @@ static void mark_around(const struct spot *spot, uintptr_t start, uintptr_t end,
     // No run can reach further than the tagged bytes next to the range.
     uintptr_t lowest = greater(spot->low, start - SHORTEST_DERIVED);
     uintptr_t highest = lesser(upper_bound(spot), end + SHORTEST_DERIVED);
-    while (start > lowest && *shadow_tags(start - 1))
+    while (start > lowest && is_direct(start - 1))
         start--;
-    while (end < highest && *shadow_tags(end))
+    while (end < highest && is_direct(end))
         end++;
     if (mark == MARK_COPY || end - start >= SHORTEST_DERIVED)
         mark_runs(spot, start, lesser(end, highest), mark);
@@ -111,8 +115,16 @@ void marks_remember(const struct spot *spot, uintptr_t start, uintptr_t end) {
     }
 }
 
-void marks_gained(const struct spot *spot, uintptr_t start, uintptr_t end, uint8_t tags) {
+void marks_depends(const struct spot *spot, uintptr_t start, uintptr_t end) {
     marks_remember(spot, start, end);
+    if (spot->holder)
+        holder_mark(spot->holder, MARK_DEPENDENT, start - spot->base, end - spot->base);
+}
+
+void marks_gained(const struct spot *spot, uintptr_t start, uintptr_t end, uint8_t tags) {
+    marks_depends(spot, start, end);
+    if (!(tags & DIRECT_TAGS))
+        return;
     pools_check_overrun(spot, start);
     if (!spot->holder)
         return;
@@ -140,21 +152,20 @@ static void mark_others_kept(const struct spot *spot, uintptr_t start, uintptr_t
     } else {
         return;
     }
-    while (start > low && *shadow_tags(start - 1))
+    while (start > low && is_direct(start - 1))
         start--;
-    while (end < high && *shadow_tags(end))
+    while (end < high && is_direct(end))
         end++;
     mark_runs(spot, low, start, MARK_KEPT);
     mark_runs(spot, end, high, MARK_KEPT);
 }
 
 void marks_sent(const struct spot *spot, uintptr_t start, uintptr_t end) {
-    if (!tags_union(start, end))
-        return;
-    if (spot->holder && !has(spot, MARK_SENT, start, end)) {
+    bool counts = spot->holder && tags_union(start, end) & DIRECT_TAGS;
+    if (counts && !has(spot, MARK_SENT, start, end)) {
         holder_mark(spot->holder, MARK_SENT, start - spot->base, end - spot->base);
         mark_others_kept(spot, start, end);
-    } else if (spot->holder && spot->high - spot->low <= 4 * PAGE + 4 * (end - start)) {
+    } else if (counts && spot->high - spot->low <= 4 * PAGE + 4 * (end - start)) {
         mark_others_kept(spot, start, end);
     }
     const struct source *source = spot->object ? spot->object->source : NULL;

@@ -7,6 +7,8 @@
 
 // The range has been given tags.
 void marks_gained(const struct spot *spot, uintptr_t start, uintptr_t end, uint8_t tags);
+// The same, but its direct tags are as they were.
+void marks_depends(const struct spot *spot, uintptr_t start, uintptr_t end);
 // The range is about to lose its tags, although it was not sent.
 void marks_losing(const struct spot *spot, uintptr_t start, uintptr_t end);
 // Clears the range, because it was sent or declared public.

@@ -1,7 +1,10 @@
 #include "memory.h"
 
+#include "../leaks/follow.h"
+#include "../leaks/judge.h"
 #include "../observer.h"
 #include "../shadow.h"
+#include "../special.h"
 #include "../words.h"
 #include "facts.h"
 #include "files.h"
@@ -54,6 +57,8 @@ void memory_touch(struct task *task, struct instruction *at, uintptr_t address, 
                   bool stores) {
     struct spot spot;
     uintptr_t end = address + size;
+    if (settings.checks_leaks)
+        return;
     EACH_SPOT(task, spot, start, stop, address, end) {
         if (spot.object && spot.object->pool)
             pools_check_access(task, spot.object, address, end, stores);
@@ -117,7 +122,7 @@ uint8_t *memory_missed(struct task *task, const struct access *access, uintptr_t
 }
 
 static void note_worker(const struct task *task, const struct instruction *at) {
-    if (task->visit->is_own && !notes[at->id].is_worker) {
+    if (!settings.checks_leaks && task->visit->is_own && !notes[at->id].is_worker) {
         notes[at->id].is_worker = true;
         FACT(FACT_WORKER, place_of(at));
     }
@@ -146,19 +151,23 @@ static void retag(const struct spot *spot, uintptr_t start, uintptr_t end, uint6
         tags = source->is_public ? 0 : COPY_TAGS * EACH_BYTE;
     uint8_t *shadow = shadow_tags(start);
     tags = low_bytes(tags, end - start);
-    if (low_bytes(*(word *)shadow, end - start) & ~tags & TAG_SECRET * EACH_BYTE)
+    uint64_t old = low_bytes(*(word *)shadow, end - start);
+    if (old & ~tags & TAG_SECRET * EACH_BYTE)
         marks_losing(spot, start, end);
     set_low_bytes(shadow, end - start, tags);
-    if (tags)
+    if (tags && (source || (old ^ tags) & DIRECT_TAGS * EACH_BYTE))
         marks_gained(spot, start, end, fold(tags));
+    else if (tags)
+        marks_depends(spot, start, end);
 }
 
 void memory_retag(struct task *task, const struct access *access, uintptr_t address, size_t size,
                   uint64_t tags) {
     struct activation *top = task->top;
     if (access->saves_register && top->slot - address <= SAVED_REGISTERS) {
+        if (low_bytes(*(word *)shadow_tags(address) ^ tags, size) & DIRECT_TAGS * EACH_BYTE)
+            top->saved = address < top->saved ? address : top->saved;
         set_low_bytes(shadow_tags(address), size, tags);
-        top->saved = address < top->saved ? address : top->saved;
         top->lowest_secret = address < top->lowest_secret ? address : top->lowest_secret;
         return;
     }
@@ -173,14 +182,15 @@ void memory_retag(struct task *task, const struct access *access, uintptr_t addr
 static void fill(struct task *task, uintptr_t address, size_t size, uint8_t tags, bool is_store) {
     struct spot spot;
     uintptr_t end = address + size;
-    if (!tags && !tags_union(address, end))
+    uint8_t old = tags & DIRECT_TAGS ? 0 : tags_union(address, end);
+    if (!tags && !old)
         return;
     EACH_SPOT(task, spot, start, stop, address, end) {
         if (fixing_source(&spot))
             continue;
         if (is_store)
             excuse_store(task, &spot);
-        if (!tags)
+        if (old & DIRECT_TAGS)
             marks_losing(&spot, start, stop);
         tags_fill(start, stop, tags);
         if (tags)
@@ -195,9 +205,12 @@ void memory_fill(struct task *task, uintptr_t address, size_t size, uint8_t tags
 void memory_declassify(struct task *task, uintptr_t address, size_t size) {
     struct spot spot;
     uintptr_t end = address + size;
-    if (tags_union(address, end))
-        EACH_SPOT(task, spot, start, stop, address, end)
-    marks_sent(&spot, start, stop);
+    if (!tags_union(address, end))
+        return;
+    judge_declassified(address, end);
+    EACH_SPOT(task, spot, start, stop, address, end) {
+        marks_sent(&spot, start, stop);
+    }
 }
 
 void memory_send(struct task *task, uint32_t touch, uintptr_t address, size_t size, int file) {
@@ -205,10 +218,10 @@ void memory_send(struct task *task, uint32_t touch, uintptr_t address, size_t si
     if (!tags)
         return;
     const struct source *source = files_source(file);
-    if (!source || !source->is_public) {
+    if (tags & DIRECT_TAGS && (!source || !source->is_public)) {
         uint64_t words[3 + TOUCH_DEPTH] = {files_destination(file), tags & TAG_COPY};
         for (size_t i = 0; i < size; i++)
-            words[2] += *shadow_tags(address + i) != 0;
+            words[2] += (*shadow_tags(address + i) & DIRECT_TAGS) != 0;
         fact_send(FACT_OUTLET, words, 3 + context_places(touch, words + 3));
     }
     memory_declassify(task, address, size);
@@ -217,8 +230,15 @@ void memory_send(struct task *task, uint32_t touch, uintptr_t address, size_t si
 void observer_load(struct thread *thread, struct instruction *at, uintptr_t address, size_t size) {
     struct task *task = (struct task *)thread;
     memory_touch(task, at, address, size, false);
-    if (tags_union(address, address + size))
+    if (tags_union(address, address + size) & DIRECT_TAGS)
         note_worker(task, at);
+}
+
+static void note_stored(struct task *task, struct instruction *at, uintptr_t address, size_t size) {
+    if (settings.checks_leaks)
+        follow_range(task, at, address, size);
+    else
+        values_range_stored(address, address + size);
 }
 
 void observer_fill(struct thread *thread, struct instruction *at, uintptr_t address, size_t size,
@@ -226,8 +246,8 @@ void observer_fill(struct thread *thread, struct instruction *at, uintptr_t addr
     struct task *task = (struct task *)thread;
     memory_touch(task, at, address, size, true);
     fill(task, address, size, tags, true);
-    values_range_stored(address, address + size);
-    if (tags)
+    note_stored(task, at, address, size);
+    if (tags & DIRECT_TAGS)
         note_worker(task, at);
 }
 
@@ -236,12 +256,14 @@ void observer_copy(struct thread *thread, struct instruction *at, uintptr_t to, 
     struct task *task = (struct task *)thread;
     memory_touch(task, at, from, size, false);
     memory_touch(task, at, to, size, true);
-    values_range_stored(to, to + size);
-    if (!tags_union(from, from + size)) {
+    note_stored(task, at, to, size);
+    uint8_t all = tags_union(from, from + size);
+    if (!all) {
         fill(task, to, size, 0, true);
         return;
     }
-    note_worker(task, at);
+    if (all & DIRECT_TAGS)
+        note_worker(task, at);
     for (size_t done = 0, run; done < size; done += run) {
         uint8_t tags = *shadow_tags(from + done);
         for (run = 1; done + run < size && *shadow_tags(from + done + run) == tags;)
@@ -250,8 +272,11 @@ void observer_copy(struct thread *thread, struct instruction *at, uintptr_t to, 
     }
 }
 
-void observer_saved_vectors(struct thread *thread, uintptr_t area) {
+void observer_saved_vectors(struct thread *thread, const struct flow *flow, uintptr_t area) {
+    struct task *task = (struct task *)thread;
+    if (settings.checks_leaks && flow->kind == FLOW_SAVE_VECTORS)
+        follow_range(task, flow->at, area, special_saved_size(flow));
     struct spot spot;
-    layout_find((struct task *)thread, area, &spot);
+    layout_find(task, area, &spot);
     marks_remember(&spot, area, area + SAVED_VECTORS);
 }

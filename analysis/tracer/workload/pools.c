@@ -148,7 +148,8 @@ void pools_check_access(const struct task *task, struct object *piece, uintptr_t
 
 // So it is with an allocator that multiplies two arguments, of which one was taken for the size.
 void pools_check_overrun(const struct spot *spot, uintptr_t start) {
-    if (!spot->object || !spot->object->has_inner || start != spot->low || !*shadow_tags(start - 1))
+    if (!spot->object || !spot->object->has_inner || start != spot->low ||
+        !(*shadow_tags(start - 1) & DIRECT_TAGS))
         return;
     const struct object *piece = layout_object(LEVEL_PIECE, start - 1);
     if (piece)

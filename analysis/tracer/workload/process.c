@@ -1,5 +1,6 @@
 #include "process.h"
 
+#include "../leaks/judge.h"
 #include "facts.h"
 #include "marks.h"
 #include "survive.h"
@@ -37,15 +38,28 @@ static void add_named_variables(enum source_kind kind, struct object whole) {
     }
 }
 
-// Where the part of an image starts that stays writable.
-static uintptr_t writable_start(const struct image *image) {
+static bool read_segment(const struct image *image, int index, Elf64_Phdr *segment) {
     Elf64_Ehdr header = {0};
-    Elf64_Phdr segment, relocated = {0};
-    uintptr_t start = image->end - image->bias;
     dr_safe_read((void *)image->start, sizeof header, &header, NULL);
     const Elf64_Phdr *segments = (const Elf64_Phdr *)(image->start + header.e_phoff);
-    for (int i = 0;
-         i < header.e_phnum && dr_safe_read(segments + i, sizeof segment, &segment, NULL); i++) {
+    return index < header.e_phnum && dr_safe_read(segments + index, sizeof *segment, segment, NULL);
+}
+
+// A variable's initial value is one that it has held.
+static void note_initial_values(struct task *task, const struct image *image) {
+    Elf64_Phdr segment;
+    for (int i = 0; read_segment(image, i, &segment); i++) {
+        uintptr_t start = image->bias + segment.p_vaddr;
+        if (segment.p_type == PT_LOAD && segment.p_flags & PF_W)
+            judge_range(task, NULL, start, start + segment.p_filesz);
+    }
+}
+
+// Where the part of an image starts that stays writable.
+static uintptr_t writable_start(const struct image *image) {
+    Elf64_Phdr segment, relocated = {0};
+    uintptr_t start = image->end - image->bias;
+    for (int i = 0; read_segment(image, i, &segment); i++) {
         if (segment.p_type == PT_LOAD && segment.p_flags & PF_W && segment.p_vaddr < start)
             start = segment.p_vaddr;
         if (segment.p_type == PT_GNU_RELRO)
@@ -91,6 +105,8 @@ void process_image_loaded(struct task *task, const module_data_t *module) {
     if (part.start < part.end)
         layout_add(LEVEL_MAPPING, part);
     add_named_variables(SOURCE_VARIABLE, part);
+    if (settings.checks_leaks && image->role != ROLE_SYSTEM)
+        note_initial_values(task, image);
 }
 
 void process_image_unloaded(const module_data_t *module) {

@@ -1,5 +1,7 @@
-#include "replay.h"
-
+// Replays what a thread recorded, and keeps its stack of calls.
+#include "../branches.h"
+#include "../leaks/follow.h"
+#include "../observer.h"
 #include "compile.h"
 #include "facts.h"
 #include "holders.h"
@@ -25,7 +27,7 @@ static struct visit *make_visit(struct task *task, struct code *code) {
         visit->callee_context = context_push(code->last, task->top->context);
     for (unsigned i = 0; i < code->memo_count; i++) {
         visit->memos[i].plain_index = UINT64_MAX;
-        visit->memos[i].not_a_worker = visit->is_own ? UINT64_MAX : 0;
+        visit->memos[i].not_a_worker = visit->is_own ? DIRECT_TAGS * EACH_BYTE : 0;
     }
     if (visit->is_own && !code->has_run)
         FACT(FACT_BLOCK, place_of(code->first),
@@ -102,19 +104,59 @@ static inline void enter_block(struct task *task, struct code *code, uintptr_t s
     task->far_stores += code->far_stores;
 }
 
-static void run_cut_block(struct task *task, const uint64_t *record, uint64_t offset) {
-    struct code *code = (struct code *)record[0];
+static unsigned flows_before(const struct code *code, const uint64_t *faulted) {
     unsigned count = code->block->flow_count;
-    while (count && code->block->flows[count - 1].at->offset >= offset)
+    while (faulted && count && code->block->flows[count - 1].at->offset >= *faulted)
         count--;
+    return count;
+}
+
+static void run_cut_block(struct task *task, const uint64_t *record, unsigned count) {
+    struct code *code = (struct code *)record[0];
     if (!code->cut_replay || code->cut_count != count)
-        code->cut_replay = compile_flows(code, count);
+        code->cut_replay = compile_flows(code, count, 0);
     code->cut_count = count;
     enter_block(task, code, record[1]);
     code->cut_replay(task, record + RECORD_HEADER, task->visit->memos);
 }
 
-static void run_records(struct task *task, const uint64_t *faulted) {
+// The block's function must be masked if it computes with a secret that came in a register.
+static void watch_taken(struct task *task, const struct code *code) {
+    uint64_t tags = 0;
+    for (const struct operand *taken = code->taken; taken < code->taken + code->taken_count;
+         taken++)
+        tags |= low_bytes(*(word *)&task->thread.registers[taken->tags], taken->size);
+    if (!tags)
+        return;
+    task->visit->was_handed_secret = true;
+    uint64_t places[TOUCH_DEPTH];
+    fact_send(FACT_HANDLER, places, context_places(stack_touch(task, code->first), places));
+}
+
+static replayer *choose_replay(struct task *task, struct code *code) {
+    unsigned count = branches_enter(&task->thread, code->block);
+    if (!count)
+        return code->replay;
+    static struct map steered;
+    uint64_t *found = map_at(&steered, (uintptr_t)code << 16 | count);
+    if (!*found)
+        *found = (uintptr_t)compile_flows(code, code->block->flow_count, count);
+    return (replayer *)*found;
+}
+
+static void run_block(struct task *task, const uint64_t *record) {
+    struct code *code = (struct code *)record[0];
+    enter_block(task, code, record[1]);
+    if (task->visit->is_own && !task->visit->was_handed_secret)
+        watch_taken(task, code);
+    choose_replay(task, code)(task, record + RECORD_HEADER, task->visit->memos);
+    branches_leave(&task->thread, code->block);
+    if (code->ending != ENDS_PLAINLY)
+        run_ending(task, code, record + code->record_size - code->last_recorded);
+}
+
+void observer_replay(struct thread *thread, const uint64_t *faulted) {
+    struct task *task = (struct task *)thread;
     static unsigned batches;
     const uint64_t *record = task->thread.records;
     const uint64_t *end = task->thread.slots->next_record;
@@ -127,29 +169,21 @@ static void run_records(struct task *task, const uint64_t *faulted) {
     while (record < end) {
         struct code *code = (struct code *)record[0];
         const uint64_t *next = record + code->record_size;
-        if (next == end && faulted) {
-            run_cut_block(task, record, *faulted);
-            break;
-        }
-        enter_block(task, code, record[1]);
-        code->replay(task, record + RECORD_HEADER, task->visit->memos);
-        if (code->ending != ENDS_PLAINLY)
-            run_ending(task, code, next - code->last_recorded);
+        if (settings.checks_leaks)
+            follow_block(task, code, record, flows_before(code, next == end ? faulted : NULL));
+        else if (next == end && faulted)
+            run_cut_block(task, record, flows_before(code, faulted));
+        else
+            run_block(task, record);
         record = next;
     }
+    if (settings.checks_leaks)
+        follow_end_batch(task);
     task->thread.slots->next_record = task->thread.records;
     task->thread.slots->blocks_left = BUFFERED_BLOCKS;
     values_search_stored(task);
-    if (++batches % BATCHES_PER_FLUSH == 0) {
+    if (++batches % BATCHES_PER_FLUSH == 0 || faulted) {
         holders_flush();
         facts_flush();
     }
-}
-
-void replay_records(struct task *task) {
-    run_records(task, NULL);
-}
-
-void replay_until_fault(struct task *task, uint64_t offset) {
-    run_records(task, &offset);
 }

@@ -9,6 +9,7 @@
 
 // Of glibc's FILE, which programs have compiled in.
 enum { STREAM_DESCRIPTOR = 112, STREAM_CANNOT_READ = 4 };
+enum { SMALLEST_KEYED_STACK = 1 << 20 };
 
 static bool is_allocator(const struct hook *hook) {
     return hook->action <= ACTION_FREE;
@@ -22,6 +23,10 @@ static uint64_t evaluate(const struct value *value, const struct awaited *call, 
     return config_evaluate(value, call->arguments, result);
 }
 
+static uintptr_t pointer_of(const struct awaited *call, uint64_t result) {
+    return config_real(evaluate(&call->hook->pointer, call, result));
+}
+
 static int stream_field(uintptr_t stream, size_t offset) {
     int field = -1;
     dr_safe_read((void *)(stream + offset), sizeof field, &field, NULL);
@@ -32,7 +37,7 @@ static void make_secret(struct task *task, const struct hook *hook, uintptr_t st
     if (!start || !size || size > LARGEST_OUTPUT)
         return;
     FACT(FACT_READ, hook->expected);
-    if (hook->action == ACTION_SECRET && !tags_union(start, start + size))
+    if (hook->action == ACTION_SECRET && !(tags_union(start, start + size) & DIRECT_TAGS))
         values_offer(task, start, size);
     memory_fill(task, start, size, COPY_TAGS);
 }
@@ -54,8 +59,10 @@ static void print(struct task *task, const struct awaited *call, size_t size) {
 
 static void enter_allocator(struct task *task, struct awaited *call) {
     struct object *old = NULL;
-    if (call->hook->action != ACTION_ALLOCATE)
+    if (call->hook->action != ACTION_ALLOCATE) {
+        call->arguments[0] = config_real(call->arguments[0]);
         old = layout_object(LEVEL_BLOCK, call->arguments[0]);
+    }
     if (old && old->start == call->arguments[0] && call->hook->action == ACTION_FREE) {
         layout_remove(LEVEL_BLOCK, old->start, old->end);
     } else if (old && old->start == call->arguments[0]) {
@@ -67,21 +74,30 @@ static void enter_allocator(struct task *task, struct awaited *call) {
     stack_settle(task);
 }
 
-static bool is_excepted(const struct task *task, const struct hook *hook) {
-    const struct instruction *call = task->top->call;
-    if (!call)
+// The image that made a call, or 0. A gate calls for whoever came to it.
+static unsigned calling_image(const struct task *task, const struct awaited *call) {
+    if (!settings.checks_leaks)
+        return task->top->call ? task->top->call->image : 0;
+    uint64_t returns_to;
+    config_load(call->slot, sizeof returns_to, &returns_to);
+    unsigned image = config_image_at(returns_to);
+    return image == settings.runtime && task->last_call ? task->last_call->image : image;
+}
+
+static bool is_excepted(const struct task *task, const struct awaited *call) {
+    const struct hook *hook = call->hook;
+    if (!hook->except_from)
         return false;
+    unsigned image = calling_image(task, call);
     // What a library hands to itself stays in its own domain.
     bool makes_secret = hook->action == ACTION_SECRET || hook->action == ACTION_SECRET_WRITTEN;
-    return makes_secret && hook->except_from
-               ? call->role == ROLE_DOMAIN
-               : hook->except_from && call->image == hook->except_from;
+    return makes_secret ? config.images[image].role == ROLE_DOMAIN : image == hook->except_from;
 }
 
 // Returns whether the call's return matters.
 static bool enter(struct task *task, struct awaited *call) {
     const struct hook *hook = call->hook;
-    if (task->in_allocator || is_excepted(task, hook))
+    if (task->in_allocator || is_excepted(task, call))
         return false;
     if (is_allocator(hook) || hook->action == ACTION_POOL) {
         // A size that came from a key's length would tag the allocator's own records.
@@ -94,7 +110,7 @@ static bool enter(struct task *task, struct awaited *call) {
         return true;
     }
     if (hook->pointer.source != FROM_RESULT)
-        call->pointer = evaluate(&hook->pointer, call, 0);
+        call->pointer = pointer_of(call, 0);
     switch (hook->action) {
     case ACTION_SECRET:
         make_secret(task, hook, call->pointer, evaluate(&hook->length, call, 0));
@@ -148,18 +164,29 @@ static const struct notes *find_hooks(const struct instruction *entry) {
     return known;
 }
 
+// A gate may lead to another stack, which lies higher.
+static bool is_left(const struct awaited *call, uintptr_t stack_pointer) {
+    return call->slot < stack_pointer &&
+           (!settings.runtime || stack_pointer - call->slot < SMALLEST_KEYED_STACK);
+}
+
 void rules_enter(struct task *task, struct instruction *entry, const dr_mcontext_t *state) {
     // Calls that were left by longjmp or an exception never return.
-    while (newest(task) && newest(task)->slot < state->rsp)
+    while (newest(task) && is_left(newest(task), state->rsp))
         pop(task);
     task->stack_pointer = state->rsp;
-    if (entry->role != ROLE_PROGRAM)
+    if (entry->role != ROLE_PROGRAM && !settings.checks_leaks)
         stack_cross(task, entry, false);
     struct awaited call = {
         .slot = state->rsp,
         .arguments = {state->rdi, state->rsi, state->rdx, state->rcx, state->r8, state->r9}};
-    dr_safe_read((void *)(state->rsp + 8), sizeof(uint64_t) * (ARGUMENTS - REGISTER_ARGUMENTS),
-                 &call.arguments[REGISTER_ARGUMENTS], NULL);
+    uint64_t *stacked = &call.arguments[REGISTER_ARGUMENTS];
+    enum { STACKED = ARGUMENTS - REGISTER_ARGUMENTS };
+    if (spans_hold(settings.images[entry->image].copies, entry->offset))
+        for (size_t i = 0; i < STACKED; i++)
+            config_load(state->rsp + 8 * (i + 1) - MASK_BASE, sizeof *stacked, &stacked[i]);
+    else
+        dr_safe_read((void *)(state->rsp + 8), STACKED * sizeof *stacked, stacked, NULL);
     const struct notes *known = find_hooks(entry);
     const struct hook *end = config.hooks + known->hooks_end;
     for (call.hook = config.hooks + known->first_hook; call.hook < end; call.hook++) {
@@ -198,7 +225,7 @@ static void add_block(struct task *task, struct object block, size_t kept) {
 static void leave_allocator(struct task *task, const struct awaited *call, uint64_t result) {
     const struct hook *hook = call->hook;
     bool has_failed = hook->pointer.source != FROM_RESULT && (int)result;
-    uintptr_t start = has_failed ? 0 : evaluate(&hook->pointer, call, result);
+    uintptr_t start = has_failed ? 0 : pointer_of(call, result);
     size_t size = evaluate(&hook->length, call, result) * evaluate(&hook->extra, call, result);
     struct object block = {.start = start, .end = start + (size ? size : 1)};
     if (!start) {
@@ -235,7 +262,7 @@ static void leave(struct task *task, const struct awaited *call, uint64_t result
         return;
     }
     bool is_taken_now = hook->pointer.source == FROM_RESULT || hook->action == ACTION_PUBLIC;
-    uintptr_t pointer = is_taken_now ? evaluate(&hook->pointer, call, result) : call->pointer;
+    uintptr_t pointer = is_taken_now ? pointer_of(call, result) : call->pointer;
     uint64_t length = evaluate(&hook->length, call, result);
     if (hook->action == ACTION_PUBLIC_ARGUMENT ||
         (hook->action == ACTION_PUBLIC && evaluate(&hook->extra, call, result) == hook->expected))

@@ -23,6 +23,9 @@ static void read_source(struct fields *fields) {
         source->numbers[i] = config_number(fields);
     source->text = config_text(fields);
     settings.follows_values |= source->kind == SOURCE_VALUE || source->kind == SOURCE_ENVIRONMENT;
+    settings.names_memory |= source->kind == SOURCE_VARIABLE ||
+                             source->kind == SOURCE_THREAD_LOCAL ||
+                             source->kind == SOURCE_ENVIRONMENT;
 }
 
 static void read_span(struct fields *fields, struct span **list) {
@@ -44,6 +47,12 @@ bool observer_configure(const char *kind, struct fields *fields) {
         read_span(fields, &read_image(fields)->stubs);
     } else if (!strcmp(kind, "picked")) {
         read_span(fields, &read_image(fields)->picked);
+    } else if (!strcmp(kind, "copies")) {
+        read_span(fields, &read_image(fields)->copies);
+        settings.is_masked = true;
+    } else if (!strcmp(kind, "leaks")) {
+        settings.checks_leaks = true;
+        settings.runtime = config_number(fields);
     } else if (!strcmp(kind, "static")) {
         read_image(fields)->is_static = true;
     } else if (!strcmp(kind, "thread-local")) {

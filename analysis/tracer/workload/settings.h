@@ -12,6 +12,7 @@ enum source_kind {
     SOURCE_VARIABLE,     // An image, an offset and a size.
     SOURCE_THREAD_LOCAL, // Likewise.
     SOURCE_VALUE,        // The bytes that `text` spells in hexadecimal, wherever they turn up.
+    SOURCE_KEY_FILES,    // Files that hold a private key.
 };
 
 struct source {
@@ -31,6 +32,7 @@ struct image_settings {
         struct span *next;
     } * stubs;           // The PLT. NULL if the file does not say where that is.
     struct span *picked; // Slots that an IFUNC fills.
+    struct span *copies; // Masked code.
     bool is_static;      // Then nothing but an IFUNC gives it a PLT.
     uint64_t thread_local_id;
     uint64_t thread_local_size;
@@ -42,6 +44,10 @@ struct settings {
     struct image_settings images[MOST_IMAGES];
     const char *launcher;
     bool follows_values;
+    bool names_memory; // Some source is a variable, or part of the environment.
+    bool checks_leaks;
+    bool is_masked;
+    unsigned runtime; // The image of harden's, or 0.
 };
 
 extern struct settings settings;

@@ -13,7 +13,8 @@ unsigned context_places(uint32_t context, uint64_t places[TOUCH_DEPTH]);
 
 // Who is to blame for an access that the running block makes at `at`.
 static inline uint32_t stack_touch(const struct task *task, struct instruction *at) {
-    return task->visit->is_own ? context_push(at, task->top->context) : task->top->context;
+    return task->visit && task->visit->is_own ? context_push(at, task->top->context)
+                                              : task->top->context;
 }
 
 void stack_start(struct task *task, uintptr_t stack_pointer);

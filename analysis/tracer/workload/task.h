@@ -20,6 +20,8 @@ enum { RECORDED_SLOT, RECORDED_ARGUMENTS, RECORDED_TARGET = 4, WATCHED_ARGUMENTS
 // No block reaches further than this below the stack pointer that it starts with.
 enum { STACK_MARGIN = 4096 };
 
+enum { MOST_TAKEN = 8 };
+
 // One memory operand of one instruction.
 struct access {
     struct instruction *at;
@@ -37,8 +39,8 @@ struct memo {
     const uint64_t *guard;
     uint64_t expected;
     uintptr_t to_tags;     // Added to an address.
-    uint64_t plain_index;  // An index with one of these tags does not tag what it picks.
-    uint64_t not_a_worker; // All ones until the instruction is known to move secrets.
+    uint64_t plain_index;  // An index with one of these tags only steers what it picks.
+    uint64_t not_a_worker; // Has the direct tags until the instruction is known to move secrets.
     struct holder *holder;
 };
 
@@ -47,6 +49,7 @@ struct visit {
     uint64_t key;
     bool is_own;
     bool has_called;
+    bool was_handed_secret;
     uint32_t callee_context;
     const struct code *last_target;
     const struct instruction *last_maker;
@@ -76,6 +79,10 @@ struct code {
     struct block *block;
     replayer *cut_replay; // For the first `cut_count` flows, after a fault.
     unsigned cut_count;
+    // The registers that it computes with or stores before it has written them.
+    struct operand taken[MOST_TAKEN];
+    uint8_t taken_count;
+    struct detail *details; // For each flow, while leaks are checked.
 };
 
 // A call that has not returned. The first of a thread stands for no call.
@@ -108,7 +115,7 @@ struct awaited {
     struct holder *old_holder;
 };
 
-enum { STORED_LINES = 256, LINE_BITS = 6 };
+enum { STORED_LINES = 256, LINE_BITS = 6, MOST_WRITTEN = 64 };
 
 struct task {
     struct thread thread;
@@ -137,6 +144,17 @@ struct task {
     uint64_t serial_at_pool_entry; // Also tells its calls apart.
     unsigned awaited_count;
     struct awaited awaited[MOST_PENDING];
+
+    // These serve the check for leaks.
+    uint8_t *values;
+    const uint8_t *next_value;
+    struct instruction *last_call; // Outside the C library and harden's runtime.
+    unsigned written_count;
+    struct written {
+        struct instruction *at;
+        uintptr_t start;
+        uintptr_t end;
+    } written[MOST_WRITTEN]; // To be judged at the end of the batch.
 
     uintptr_t thread_locals[MOST_IMAGES];
     bool knows_thread_locals;

@@ -1,5 +1,7 @@
 #include "transfers.h"
 
+#include "../leaks/judge.h"
+#include "../leaks/key_files.h"
 #include "../shadow.h"
 #include "buffers.h"
 #include "files.h"
@@ -39,6 +41,10 @@ static void move_bytes(struct task *task, enum step step, uintptr_t start, size_
         if (source)
             files_were_read(file);
         take_in(task, source, start, size);
+        if (settings.checks_leaks)
+            judge_range(task, NULL, start, start + size);
+        if (settings.checks_leaks && source)
+            key_files_clear_armour(file, start, size);
     } else if (start + size > start) {
         memory_touch(task, task_last_instruction(task), start, size, step == TOUCH_TO_FILL);
     }
@@ -201,9 +207,14 @@ static void take_random(struct task *task, size_t size) {
     const uint64_t *argument = task->thread.system_call;
     // So the C library seeds `malloc` and names temporary files.
     bool is_seed = size == sizeof(uint64_t) && argument[2] == GRND_NONBLOCK;
+    // Tags cannot tell that a mask cancels out, so those of masks would spread to all that is
+    // masked.
+    is_seed |= settings.runtime && task_last_instruction(task)->image == settings.runtime;
     struct source *source = is_seed || task->in_allocator ? NULL : files_random_source();
     source_was_read(source);
     memory_fill(task, argument[0], size, source && !source->is_public ? COPY_TAGS : 0);
+    if (settings.checks_leaks)
+        judge_range(task, NULL, argument[0], argument[0] + size);
 }
 
 void transfers_after(struct task *task, int number, int64_t result) {

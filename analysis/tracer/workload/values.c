@@ -110,7 +110,8 @@ static void found(struct task *task, const struct known *value, uintptr_t addres
     layout_find(task, address, &spot);
     // An earlier frame left it there.
     static struct map on_stacks;
-    if (spot.frame && (*map_at(&on_stacks, address))++ && !tags_union(address, address + 1))
+    if (spot.frame && (*map_at(&on_stacks, address))++ &&
+        !(tags_union(address, address + 1) & DIRECT_TAGS))
         return;
     // What lies below the stack pointer, or in freed memory, is nobody's any more.
     enum { RED_ZONE = 128 };

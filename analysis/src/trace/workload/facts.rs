@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use harden_elf::Vaddr;
 
+use super::leaks::{self, Memory, Share};
 use crate::profile::workload::{Held, Holder, Outlet};
 use crate::profile::{Place, Workload};
 
@@ -28,6 +29,9 @@ const VALUE: u32 = 11;
 const POOL: u32 = 12;
 const ARENA: u32 = 13;
 const NO_POOL: u32 = 14;
+const LEAK: u32 = 15;
+const CHECKED: u32 = 16;
+const HANDLER: u32 = 17;
 
 const DESTINATIONS: &[&str] = &[
     "standard output",
@@ -61,6 +65,10 @@ pub struct Facts {
     /// What the functions that were taken for allocators did hand out.
     pub arenas: BTreeSet<Holder>,
     pub no_pools: BTreeSet<Place>,
+    /// How often an instruction repeated a block's value.
+    pub leaks: BTreeMap<(Place, (Memory, Share)), i64>,
+    pub secret_writes: u64,
+    pub dropped: u64,
 }
 
 fn place(word: u64) -> Place {
@@ -117,13 +125,15 @@ fn holder(words: &[u64]) -> Option<Holder> {
 }
 
 fn held(marks: u64) -> Held {
-    let [copy, derived, sent, kept, spilled] = [0, 1, 2, 3, 4].map(|bit| marks >> bit & 1 != 0);
+    let [copy, derived, sent, kept, spilled, dependent] =
+        [0, 1, 2, 3, 4, 5].map(|bit| marks >> bit & 1 != 0);
     Held {
         copy,
         derived,
         sent,
         kept,
         spilled,
+        dependent,
     }
 }
 
@@ -166,6 +176,16 @@ impl Facts {
             }
             (ARENA, [_, rest @ ..]) => drop(self.arenas.insert(holder(rest)?)),
             (NO_POOL, &[function]) => drop(self.no_pools.insert(place(function))),
+            (HANDLER, touch) => drop(all.handlers.insert(places(touch))),
+            (LEAK, &[at, memory, share, change]) => {
+                let key = (place(at), leaks::kind_of(memory, share)?);
+                let sum = self.leaks.entry(key).or_default();
+                *sum = sum.saturating_add(change.cast_signed());
+            }
+            (CHECKED, &[writes, dropped]) => {
+                self.secret_writes = self.secret_writes.saturating_add(writes);
+                self.dropped = self.dropped.saturating_add(dropped);
+            }
             _ => return None,
         }
         Some(())

@@ -104,12 +104,12 @@ fn loader_arguments(
 }
 
 impl Folder {
-    pub fn fill(target: &Target, folder: &Path) -> io::Result<Self> {
+    pub fn fill(target: &Target, program: &Image, folder: &Path) -> io::Result<Self> {
         let programs = folder.join("bin");
         fs::create_dir(&programs)?;
         open_to_all(&programs)?;
         open_to_all(folder)?;
-        let input = std::path::absolute(target.input.path())?;
+        let input = std::path::absolute(program.path())?;
         let name = input.file_name().unwrap_or_default().to_string_lossy();
         let name = name.replace(|letter| !is_plain(letter), "_");
         let socket = folder.join("socket");

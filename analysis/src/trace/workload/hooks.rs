@@ -37,9 +37,20 @@ struct Hooks<'a> {
 }
 
 impl Hooks<'_> {
+    /// Calls between masked copies never pass the function itself.
+    fn add(&mut self, at: Place, hook: Hook) {
+        self.out.hook(at, hook);
+        if let Some(copy) = self.images.0[at.member()].copies.copy_of(at.address()) {
+            self.out.hook(Place::new(at.member(), copy), hook);
+        }
+    }
+
     /// Where the C library has one of its functions, or the program a stand-in for it.
     fn standard(&self, name: &str) -> Vec<Place> {
         let mut found = self.images.symbols(name);
+        for (_, renamed) in harden_runtime::ALLOCATOR.iter().filter(|f| f.0 == name) {
+            found.extend(self.images.symbols(renamed));
+        }
         found.retain(|(_, s)| s.kind == abi::STT_FUNC && s.binding != abi::STB_LOCAL);
         let linked = self.linked.entry_of(name).map(|entry| Place::new(0, entry));
         let mut places = Vec::from_iter(found.into_iter().map(|(at, _)| at).chain(linked));
@@ -56,7 +67,7 @@ impl Hooks<'_> {
                 extra,
                 ..Hook::default()
             };
-            (self.standard(name).into_iter()).for_each(|at| self.out.hook(at, hook));
+            (self.standard(name).into_iter()).for_each(|at| self.add(at, hook));
         }
         for &(name, length, extra, expected) in PRINTERS {
             let hook = Hook {
@@ -67,7 +78,7 @@ impl Hooks<'_> {
                 expected,
                 ..Hook::default()
             };
-            (self.standard(name).into_iter()).for_each(|at| self.out.hook(at, hook));
+            (self.standard(name).into_iter()).for_each(|at| self.add(at, hook));
         }
         // In a static program a stream's buffer is protected as any other object of the heap is.
         if self.linked.malloc.is_some() {
@@ -77,7 +88,7 @@ impl Hooks<'_> {
             action: Action::Buffer,
             ..Hook::default()
         };
-        (self.standard(BUFFER_ALLOCATOR).into_iter()).for_each(|at| self.out.hook(at, hook));
+        (self.standard(BUFFER_ALLOCATOR).into_iter()).for_each(|at| self.add(at, hook));
     }
 
     fn image_of(&self, soname: &str) -> Option<usize> {
@@ -116,7 +127,7 @@ impl Hooks<'_> {
             for (functions, hook) in rules {
                 for at in (target.exported(functions)).filter(|at| members.contains(&at.member())) {
                     if let Some(image) = self.image_of(&target.members[at.member()].soname) {
-                        self.out.hook(Place::new(image, at.address()), hook);
+                        self.add(Place::new(image, at.address()), hook);
                     }
                 }
             }
@@ -147,7 +158,7 @@ impl Hooks<'_> {
 
     fn add_function(&mut self, function: &str, hook: Hook) -> Result<()> {
         if let Some((file, digits)) = function.rsplit_once("+0x") {
-            self.out.hook(self.find_offset(file, digits)?, hook);
+            self.add(self.find_offset(file, digits)?, hook);
             return Ok(());
         }
         let mut found = self.images.symbols(function);
@@ -168,7 +179,7 @@ impl Hooks<'_> {
                 self.out.hook(at, resolver);
                 self.out.hook(Place::new(at.member(), Vaddr(0)), hook);
             } else {
-                self.out.hook(at, hook);
+                self.add(at, hook);
             }
         }
         Ok(())

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use harden_elf::{Image, Symbol, abi};
 
+use super::hardened::{Copies, Hardened};
 use crate::profile::Place;
 use crate::profile::workload::TracedFile;
 use crate::trace::config::{ROLE_DOMAIN, ROLE_PROGRAM, ROLE_SYSTEM, Writer};
-use crate::{Target, linked, shown};
+use crate::{Target, digest, linked, shown};
 
 /// How the names of glibc's files start, and those of the tracer's own.
 const SYSTEM_NAMES: &[&str] = &[
@@ -40,6 +41,8 @@ pub struct Known<'a> {
     pub path: PathBuf,
     pub role: u64,
     pub is_module: bool,
+    /// Those of the file at `path`, which may be an output made of `image`.
+    pub copies: Copies,
 }
 
 pub struct Images<'a>(pub Vec<Known<'a>>);
@@ -98,10 +101,38 @@ impl<'a> Images<'a> {
                         role(target, image)
                     },
                     is_module: index >= at_start,
+                    copies: Copies::default(),
                 });
             }
         }
         Ok(Self(all))
+    }
+
+    /// Puts an output's files in place of their sources. Returns the runtime's number, or 0.
+    pub fn replace(&mut self, output: &'a Hardened) -> Result<u64> {
+        let real =
+            |image: &Image| (image.path().canonicalize()).with_context(|| shown(image.path()));
+        for (index, known) in self.0.iter_mut().enumerate() {
+            let sha256 = digest(known.image.bytes());
+            let bundled = output.libraries.iter().find(|file| file.0 == sha256);
+            let program = (index == 0).then_some(&output.program);
+            if let Some(image) = program.or(bundled.map(|file| &file.1)) {
+                (known.path, known.copies) = (real(image)?, Copies::of(image)?);
+            }
+        }
+        let Some(image) = &output.runtime else {
+            return Ok(0);
+        };
+        let runtime = Known {
+            image,
+            path: real(image)?,
+            role: ROLE_SYSTEM,
+            is_module: false,
+            copies: Copies::default(),
+        };
+        // It is loaded first.
+        self.0.insert(1, runtime);
+        Ok(2)
     }
 
     /// Every definition of a name in one of the files, once for each place.
@@ -123,6 +154,10 @@ impl<'a> Images<'a> {
         for (known, number) in self.0.iter().zip(1..) {
             out.entry("image", &[known.role], Some(&known.path));
             write_linkage(out, number, known.image);
+            let copies = &known.copies.code;
+            if !copies.is_empty() {
+                out.entry("copies", &[number, copies.start, copies.end], None);
+            }
             let block = known.image.segment(abi::PT_TLS);
             if let Some(block) = block.filter(|block| block.mem_size > 0 && !known.is_module) {
                 thread_local_id += 1;

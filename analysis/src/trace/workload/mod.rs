@@ -3,8 +3,10 @@
 mod assemble;
 mod facts;
 mod folder;
+mod hardened;
 mod hooks;
 mod images;
+mod leaks;
 mod processes;
 mod session;
 mod sources;
@@ -14,9 +16,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use harden_elf::printable;
+use harden_elf::{Image, printable};
 
 pub use folder::can_hold_tracer;
+pub use hardened::Hardened;
+pub use leaks::{Leak, Leaks, Memory, Share};
 pub use processes::end_processes;
 
 use super::config::Writer;
@@ -54,7 +58,7 @@ struct Recorder<'a> {
     images: Images<'a>,
     folder: Folder,
     /// The part of the configuration that never changes.
-    fixed: Vec<u8>,
+    fixed: Writer,
     notify: &'a dyn Fn(Notice),
 }
 
@@ -93,16 +97,22 @@ impl Request {
         specs.map(|spec| spec.text.clone()).collect()
     }
 
-    fn check_read(&self, target: &Target, facts: &Facts) -> Result<()> {
-        for (number, spec) in self.specs.iter().enumerate() {
+    /// Looks at the first `count` options.
+    fn check_options_read(&self, count: usize, program: &Image, facts: &Facts) -> Result<()> {
+        for (number, spec) in self.specs.iter().enumerate().take(count) {
             ensure!(
                 spec.is_public || facts.read.contains(&number),
                 "{}: was never read by {}; {}",
                 spec.option(),
-                shown(target.input.path()),
+                shown(program.path()),
                 spec.advice()
             );
         }
+        Ok(())
+    }
+
+    fn check_read(&self, target: &Target, facts: &Facts) -> Result<()> {
+        self.check_options_read(self.specs.len(), &target.input, facts)?;
         ensure!(
             !self.texts(false).is_empty() || facts.read.contains(&self.specs.len()),
             "{}: the workloads showed no secret in its own memory; say with --secret where one \
@@ -119,30 +129,8 @@ impl Request {
         scratch: &Path,
         notify: &dyn Fn(Notice),
     ) -> Result<Workload> {
-        let input = &target.input;
-        ensure!(
-            input.interpreter().is_some() || linked::is_static(input),
-            "{}: is a library, which cannot be run; give the program that loads it",
-            shown(input.path())
-        );
         let images = Images::of(target)?;
-        let mut fixed = Writer::default();
-        images.write(&mut fixed);
-        hooks::write(&mut fixed, target, &images, &self.specs)?;
-        let folder = Folder::fill(target, scratch).with_context(|| {
-            format!(
-                "{}: cannot set up the tracer; set TMPDIR to another folder",
-                shown(scratch)
-            )
-        })?;
-        fixed.entry("launcher", &[], Some(&folder.launcher));
-        let recorder = Recorder {
-            request: self,
-            images,
-            folder,
-            fixed: fixed.0,
-            notify,
-        };
+        let recorder = Recorder::new(self, target, &target.input, images, scratch, notify)?;
         let first = recorder.run(&Leads::default())?;
         self.check_read(target, &first)?;
         let mut workload = recorder.follow_leads(first)?;
@@ -174,10 +162,42 @@ impl Leads {
 /// Each run may find values to follow, or a pool for those, or that a pool is none.
 const MOST_RUNS: usize = 4;
 
-impl Recorder<'_> {
+impl<'a> Recorder<'a> {
+    fn new(
+        request: &'a Request,
+        target: &Target,
+        program: &Image,
+        images: Images<'a>,
+        scratch: &Path,
+        notify: &'a dyn Fn(Notice),
+    ) -> Result<Self> {
+        ensure!(
+            program.interpreter().is_some() || linked::is_static(program),
+            "{}: is a library, which cannot be run; give the program that loads it",
+            shown(program.path())
+        );
+        let mut fixed = Writer::default();
+        images.write(&mut fixed);
+        hooks::write(&mut fixed, target, &images, &request.specs)?;
+        let folder = Folder::fill(target, program, scratch).with_context(|| {
+            format!(
+                "{}: cannot set up the tracer; set TMPDIR to another folder",
+                shown(scratch)
+            )
+        })?;
+        fixed.entry("launcher", &[], Some(&folder.launcher));
+        Ok(Self {
+            request,
+            images,
+            folder,
+            fixed,
+            notify,
+        })
+    }
+
     fn configuration(&self, leads: &Leads) -> Vec<u8> {
         let specs = &self.request.specs;
-        let mut out = Writer(self.fixed.clone());
+        let mut out = Writer(self.fixed.0.clone());
         for (number, spec) in specs.iter().enumerate() {
             sources::write(&mut out, number, spec);
         }

@@ -24,6 +24,7 @@ pub enum Kind {
     Variable,
     ThreadLocal,
     Value,
+    KeyFiles,
 }
 
 /// Writes the entries for one option.
@@ -120,6 +121,7 @@ pub fn write(out: &mut Writer, number: usize, spec: &Spec) {
         }
         Origin::StandardInput => entries.add(Kind::Input, [0; 3], ""),
         Origin::Random => entries.add(Kind::Random, [0; 3], ""),
+        Origin::KeyFiles => entries.add(Kind::KeyFiles, [0; 3], ""),
         Origin::Symbol(_) | Origin::Argument { .. } => {}
     }
 }

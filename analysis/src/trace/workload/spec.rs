@@ -15,6 +15,8 @@ pub enum Origin {
     Environment(String),
     StandardInput,
     Random,
+    /// Files that hold a private key. No option says this.
+    KeyFiles,
     Symbol(String),
     Argument {
         function: String,
@@ -92,6 +94,15 @@ impl Spec {
         })
     }
 
+    /// What a crypto library's secrets are made of.
+    pub fn usual_secrets() -> [Self; 2] {
+        [("key files", Origin::KeyFiles), ("random", Origin::Random)].map(|(text, origin)| Self {
+            text: text.to_owned(),
+            is_public: false,
+            origin,
+        })
+    }
+
     /// As the user typed it.
     pub fn option(&self) -> String {
         option(&self.text, self.is_public)
@@ -100,7 +111,7 @@ impl Spec {
     /// What to try if no workload read it.
     pub fn advice(&self) -> &'static str {
         match self.origin {
-            Origin::File(_) => {
+            Origin::File(_) | Origin::KeyFiles => {
                 "check the path, which counts from here, and that the program itself reads the file"
             }
             Origin::Environment(_) => {

@@ -1,0 +1,69 @@
+//! The files of an output, which run in place of a target's while leaks are checked.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use harden_elf::{Image, Vaddr};
+use harden_runtime::mask::{NOTE_PREFIX, ORIGIN_INSIDE, note};
+
+use crate::shown;
+
+pub struct Hardened {
+    pub program: Image,
+    /// Each with the SHA-256 of its stock file.
+    pub libraries: Vec<(String, Image)>,
+    /// A static program has it inside.
+    pub runtime: Option<Image>,
+}
+
+/// What a masked file says of its copies of functions, as in `runtime/mask/layout.h`.
+#[derive(Default)]
+pub struct Copies {
+    pub code: Range<u64>,
+    entries: Vec<[u32; 3]>,
+    origins: Vec<[u32; 2]>,
+}
+
+fn rows<const N: usize>(image: &Image, at: u64, count: u32) -> Option<Vec<[u32; N]>> {
+    if count == 0 {
+        return Some(Vec::new());
+    }
+    let (words, _) = image.read(Vaddr(at), count as usize * N * 4)?.as_chunks();
+    let (rows, _) = words.as_chunks::<N>();
+    Some(rows.iter().map(|row| row.map(u32::from_le_bytes)).collect())
+}
+
+impl Copies {
+    /// None, unless the file is masked.
+    pub fn of(image: &Image) -> Result<Self> {
+        let Some(text) = image.version_note(NOTE_PREFIX) else {
+            return Ok(Self::default());
+        };
+        let read = || {
+            let at = u64::from_str_radix(text.rsplit(' ').next()?, 16).ok();
+            let at = at.filter(|&at| note(at).ends_with(text))?;
+            let [_, _, code, size, entries, count, origins, origin_count] = rows(image, at, 1)?[0];
+            Some(Self {
+                code: code.into()..u64::from(code) + u64::from(size),
+                entries: rows(image, entries.into(), count)?,
+                origins: rows(image, origins.into(), origin_count)?,
+            })
+        };
+        read().with_context(|| {
+            let path = shown(image.path());
+            format!("{path}: its masked code is damaged or of a newer format; harden it again")
+        })
+    }
+
+    pub fn copy_of(&self, function: Vaddr) -> Option<Vaddr> {
+        let index = (self.entries).binary_search_by_key(&function.0, |entry| entry[0].into());
+        Some(Vaddr(self.entries[index.ok()?][1].into()))
+    }
+
+    /// The stock instruction that an address in a copy stands for.
+    pub fn original_of(&self, at: Vaddr) -> Option<Vaddr> {
+        let before = (self.origins).partition_point(|origin| u64::from(origin[0]) <= at.0);
+        let [_, original] = self.origins[..before].last()?;
+        (self.code.contains(&at.0)).then_some(Vaddr((original & !ORIGIN_INSIDE).into()))
+    }
+}
