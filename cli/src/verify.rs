@@ -143,6 +143,7 @@ fn summary(verdict: &Verdict) -> String {
         (verdict.stubs, "stub"),
         (verdict.rewritten_instructions, "rewritten instruction"),
         (verdict.retargeted_instructions, "retargeted instruction"),
+        (verdict.masked_instructions, "masked instruction"),
     ];
     let parts = counts.iter().filter(|(count, _)| *count > 0);
     let parts: Vec<_> = parts.map(|&(count, noun)| counted(count, noun)).collect();

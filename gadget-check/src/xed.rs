@@ -141,6 +141,22 @@ impl Instruction {
             .then(|| self.end().wrapping_add_signed(distance))
     }
 
+    /// Whether it is a jump, a call or a return.
+    pub fn is_branch(&self) -> bool {
+        matches!(
+            get!(self, xed_decoded_inst_get_category),
+            sys::XED_CATEGORY_COND_BR
+                | sys::XED_CATEGORY_UNCOND_BR
+                | sys::XED_CATEGORY_CALL
+                | sys::XED_CATEGORY_RET
+        )
+    }
+
+    pub fn writes_memory(&self) -> bool {
+        (0..get!(self, xed_decoded_inst_number_of_memory_operands))
+            .any(|index| get!(self, xed_decoded_inst_mem_written, index) != 0)
+    }
+
     /// Lends XED's own record, for accessors that this type does not wrap.
     pub(crate) fn with_bytes<T>(&self, read: impl FnOnce(&sys::xed_decoded_inst_t) -> T) -> T {
         let mut decoded = self.decoded;

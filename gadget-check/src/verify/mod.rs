@@ -14,6 +14,7 @@ mod gates;
 mod liveness;
 mod loaded;
 mod machine;
+mod masking;
 mod operation;
 mod plan;
 mod record;
@@ -51,6 +52,7 @@ pub struct Verdict {
     pub stubs: usize,
     pub rewritten_instructions: usize,
     pub retargeted_instructions: usize,
+    pub masked_instructions: usize,
     pub problems: Vec<Problem>,
 }
 
@@ -69,6 +71,7 @@ pub enum Check {
     Stub,
     Instruction,
     Data,
+    Mask,
     Record,
     Bundle,
     Source,
@@ -137,6 +140,7 @@ pub fn verify(subject: Subject) -> Result<Verdict, Error> {
         embedded.check_and_remove(&mut file, &mut verdict);
     }
     edits::check_and_undo(&mut file, stock.as_ref(), &mut verdict)?;
+    masking::check_and_remove(&mut file, &mut verdict)?;
     variables::check_and_undo(&mut file, stock.as_ref(), &mut verdict)?;
     let stubs = membership.map_or_else(Default::default, |own| {
         stubs::check(&file, &own, runtime, &mut verdict)
