@@ -5,6 +5,8 @@
 
 enum { MOST_CALLS = 32 };
 
+struct signal_frame;
+
 struct fault {
     enum domain domain;
     uintptr_t address;
@@ -18,6 +20,14 @@ struct fault {
     size_t object_size;
 };
 
+#ifdef MASKED
+// faults.c. For an access that is made for the interrupted code, at a real address. It returns only
+// if the domains' rules allow the access.
+void faults_judge(struct signal_frame *frame, uintptr_t address, bool writes);
+// Makes the interrupted instruction a single step, with the domain of that address open.
+void faults_step(struct signal_frame *frame, uintptr_t address);
+#endif
+
 // admission.c. Returns whether a rule lets the long-term key be opened; its closing is arranged.
 bool admission_grant(const struct fault *fault);
 
@@ -28,3 +38,6 @@ bool is_public_field(const struct fault *fault);
 void violation_find_calls(struct fault *fault);
 _Noreturn void violation_stop(const struct fault *fault);
 void violation_log(const struct fault *fault, bool admitted);
+#ifdef MASKED
+_Noreturn void violation_stop_masked(uintptr_t instruction, const char *obstacle);
+#endif

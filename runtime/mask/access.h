@@ -25,6 +25,44 @@ void *mask_memset(void *to, int byte, size_t size);
 size_t mask_strlen(const char *text);
 size_t mask_strnlen(const char *text, size_t most);
 
+// helpers.S. The links from MASK_LINK_COPY on.
+extern void *const mask_helper_links[], *const mask_helper_links_end[];
+
+// Calls a helper from one of the tables on up to eight bytes, and returns what a load has read.
+static inline uint64_t mask_access(unsigned link, uintptr_t alias, size_t size, uint64_t value) {
+    void *helper = mask_helper_links[(link - MASK_LINK_COPY) / sizeof helper + __builtin_ctzl(size)];
+    register uintptr_t address __asm__("r11") = alias;
+    __asm__ volatile("vmovq %[value], %%xmm15\n"
+                     "lea -128(%%rsp), %%rsp\n"
+                     "call *%[helper]\n"
+                     "vmovq %%xmm15, %[value]"
+                     : [value] "+r"(value)
+                     : [helper] "r"(helper), "r"(address)
+                     : "r10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+    return value;
+}
+
+// copies.S. Gives an aligned word a new mask. The caller holds its lock.
+void mask_refresh(uintptr_t alias);
+
+// plain.c
+// For up to 64 words, under their locks. Returns a bit for each word that had no mask.
+uint64_t mask_fold(uintptr_t alias, size_t size);
+// Returns the real address.
+void *mask_make_plain(uintptr_t alias, size_t size);
+
+// foreign.c. Returns whether the fault was on masked memory, and so has been dealt with.
+struct signal_frame;
+bool mask_mend(struct signal_frame *frame, bool writes);
+// step.c. For the end of every single step.
+void mask_step_end(struct signal_frame *frame);
+
+// rights.c
+uintptr_t mask_alias_of(uintptr_t address);
+bool mask_is_open(enum domain domain);
+// The alias of masked memory that this thread has open, or else NULL.
+char *mask_open_alias(const void *address);
+
 // locks.c
 void mask_locks_start(void);
 // From now on, there may be more threads than one.

@@ -139,6 +139,13 @@ function run
     ret
 end run
 
+// Gives the word at rdi a new mask. The caller holds its lock.
+function mask_refresh
+    mov rsi, rdi
+    mov ecx, 8
+    jmp run_from_masked
+end mask_refresh
+
 // Shortens rcx to what is left of the stripe. Clobbers rax.
 .macro limit_to_stripe address
     mov eax, \address

@@ -28,14 +28,13 @@ static const struct stand_in {
 
 void mask_stand_ins_each(void (*add)(void *target, void *stand_in, bool is_masked)) {
     for (size_t i = 0; i < sizeof stand_ins / sizeof *stand_ins; i++) {
-        void *target = dlsym(RTLD_DEFAULT, stand_ins[i].name);
+        void *target = dlsym(RTLD_NEXT, stand_ins[i].name);
         if (target)
             add(target, (void *)stand_ins[i].code, true);
     }
 }
 
 void mask_helpers_link(void **links) {
-    extern const char mask_helper_links[], mask_helper_links_end[];
     memcpy((char *)links + MASK_LINK_COPY, mask_helper_links,
-           mask_helper_links_end - mask_helper_links);
+           (mask_helper_links_end - mask_helper_links) * sizeof *links);
 }
