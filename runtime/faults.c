@@ -5,6 +5,10 @@
 #include "own.h"
 #include "signals.h"
 
+#ifdef MASKED
+#include "mask/access.h"
+#endif
+
 #include <errno.h>
 
 enum {
@@ -65,26 +69,28 @@ static bool end_step(struct signal_frame *frame, int number) {
     if (trapped && registers[REG_RIP] == step.instruction)
         return true;
     step.active = false;
+#ifdef MASKED
+    mask_step_end(frame);
+#endif
     context->uc_sigmask.__val[0] = step.mask;
     registers[REG_EFL] &= ~TRAP_FLAG;
     set_saved_keys(frame, step.keys);
     return trapped;
 }
 
-static void decide(struct signal_frame *frame, enum domain domain) {
+// Returns whether the access is allowed for this one instruction, and not by a key that stays open.
+static bool decide(struct signal_frame *frame, enum domain domain, void *address, bool wrote) {
     const greg_t *registers = context_of(frame)->uc_mcontext.gregs;
     struct fault fault = {.domain = domain,
-                          .address = (uintptr_t)frame->info.si_addr,
-                          .wrote = registers[REG_ERR] & FAULT_WAS_WRITE,
+                          .address = (uintptr_t)address,
+                          .wrote = wrote,
                           .calls = {registers[REG_RIP]},
                           .call_count = 1};
     bool may_be_admitted = domain == LONG_TERM && thread.level == LEVEL_CONNECTION &&
                            saved_keys(frame) == sealed.connection;
-    fault.site = heap_describe(frame->info.si_addr, &fault.offset, &fault.object_size);
-    if (is_public_field(&fault)) {
-        start_step(frame, domain);
-        return;
-    }
+    fault.site = heap_describe(address, &fault.offset, &fault.object_size);
+    if (is_public_field(&fault))
+        return true;
     // An admission changes a return address, so the calls are listed first.
     if (sealed.log_name)
         violation_find_calls(&fault);
@@ -94,24 +100,42 @@ static void decide(struct signal_frame *frame, enum domain domain) {
         own = own_admission_grant(fault.calls[0]);
     if (sealed.log_name)
         violation_log(&fault, admitted || own != REFUSED);
-    if (admitted || own == UNTIL_RETURN)
+    if (admitted || own == UNTIL_RETURN) {
         set_saved_keys(frame, keys_for(domain));
-    else if (sealed.log_name || own == FOR_ONE_STEP)
-        start_step(frame, domain);
-    else
+        return false;
+    }
+    if (!sealed.log_name && own != FOR_ONE_STEP)
         violation_stop(&fault);
+    return true;
 }
+
+static bool was_write(struct signal_frame *frame) {
+    return context_of(frame)->uc_mcontext.gregs[REG_ERR] & FAULT_WAS_WRITE;
+}
+
+#ifdef MASKED
+void faults_judge(struct signal_frame *frame, uintptr_t address, bool writes) {
+    enum domain domain = mask_domain_of(address);
+    if (!mask_keys_open(saved_keys(frame), domain))
+        decide(frame, domain, (void *)address, writes);
+}
+
+void faults_step(struct signal_frame *frame, uintptr_t address) {
+    start_step(frame, mask_domain_of(address));
+}
+#endif
 
 static bool mend_key_fault(struct signal_frame *frame) {
     int key = (int)frame->info.si_pkey;
     if (key != sealed.keys[CONNECTION] && key != sealed.keys[LONG_TERM])
         return false;
     void *stack = (void *)context_of(frame)->uc_mcontext.gregs[REG_RSP];
+    enum domain domain = key == sealed.keys[LONG_TERM] ? LONG_TERM : CONNECTION;
     // A handler that was installed by a raw system call starts on a stack that is closed to it.
     if (is_on_protected_stack((uintptr_t)stack) && saved_keys(frame) & ~sealed.connection)
         set_saved_keys(frame, keys_for(thread_stack_at(stack)));
-    else
-        decide(frame, key == sealed.keys[LONG_TERM] ? LONG_TERM : CONNECTION);
+    else if (decide(frame, domain, frame->info.si_addr, was_write(frame)))
+        start_step(frame, domain);
     return true;
 }
 
@@ -120,6 +144,10 @@ static bool mend(struct signal_frame *frame, int number) {
         return true;
     if (number != SIGSEGV || frame->info.si_code <= 0)
         return false;
+#ifdef MASKED
+    if (frame->info.si_code != SI_KERNEL && mask_mend(frame, was_write(frame)))
+        return true;
+#endif
     if (frame->info.si_code == SEGV_PKUERR && mend_key_fault(frame))
         return true;
     greg_t *instruction = &context_of(frame)->uc_mcontext.gregs[REG_RIP];

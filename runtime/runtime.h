@@ -176,6 +176,7 @@ void system_input_start(void);
 void thread_first_gate(void);
 // Any address but those of this thread's long-term stack counts as the other domain's.
 enum domain thread_stack_at(const void *address);
+enum domain any_stack_at(uintptr_t address); // On the protected stacks of any thread.
 // Where the stacks stand while no call into a domain is in progress in the newest signal handler.
 struct position thread_resting_position(void);
 

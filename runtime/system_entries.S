@@ -22,7 +22,15 @@ exported syscall
     cmp edi, \number
     je limits_call
     .endr
+#ifdef MASKED
+    .irp number, SYS_clone, SYS_clone3, SYS_vfork, SYS_rt_sigreturn
+    cmp edi, \number
+    je program_call
+    .endr
+    jmp mask_system_call
+#else
     jmp program_call
+#endif
 end syscall
 
 function program_call

@@ -34,16 +34,28 @@ static const struct rule {
     {.number = SYS_mlock2},
     {.number = SYS_rt_sigaction},
     {.number = SYS_rt_sigprocmask},
+#ifdef MASKED
+    {.number = SYS_munmap},
+#endif
     {SYS_write, .only_for_log = true},
     {SYS_fstat, .only_for_log = true},
 };
 
+// A fault that the runtime admits ends in the C library's return from a signal.
+static const uint32_t allowed_anywhere[] = {
+    SYS_rt_sigreturn,
+#ifdef MASKED
+    SYS_sched_yield,
+#endif
+};
+
 enum {
+    ANYWHERE = sizeof allowed_anywhere / sizeof *allowed_anywhere,
     RULES = sizeof rules / sizeof *rules,
     // In instructions.
     TEST = 3,
     RULE = 3 * TEST + 1,
-    PREFIX = 4 * TEST + 1 + RULES * RULE + 1,
+    PREFIX = 3 * TEST + ANYWHERE * (TEST + 1) + RULES * RULE + 1,
 };
 _Static_assert(PREFIX <= UINT8_MAX, "a jump must reach the prefix's end");
 
@@ -80,8 +92,8 @@ static void write_prefix(struct sock_filter *at) {
     struct sock_filter *last = at + PREFIX - 1;
     uintptr_t place = (uintptr_t)kernel_call_return;
     at = require(at, FIELD(arch), EXACTLY, AUDIT_ARCH_X86_64, last);
-    // A fault that the runtime admits ends in the C library's return from a signal.
-    at = allow_anywhere(at, SYS_rt_sigreturn);
+    for (unsigned i = 0; i < ANYWHERE; i++)
+        at = allow_anywhere(at, allowed_anywhere[i]);
     at = require(at, FIELD(instruction_pointer), EXACTLY, place, last);
     at = require(at, FIELD(instruction_pointer) + sizeof(uint32_t), EXACTLY, place >> 32, last);
     for (const struct rule *rule = rules; rule < rules + RULES; rule++)

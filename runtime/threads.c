@@ -41,6 +41,10 @@ enum domain thread_stack_at(const void *address) {
     return is_within(start, LONG_TERM_STACK, (uintptr_t)address) ? LONG_TERM : CONNECTION;
 }
 
+enum domain any_stack_at(uintptr_t address) {
+    return (address - (uintptr_t)sealed.stacks) % STACKS < LONG_TERM_STACK ? LONG_TERM : CONNECTION;
+}
+
 struct position thread_resting_position(void) {
     if (thread.interruption)
         return thread.interruption->position;

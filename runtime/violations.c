@@ -87,6 +87,15 @@ void violation_stop(const struct fault *fault) {
     stop_running("violation: %s", text);
 }
 
+#ifdef MASKED
+void violation_stop_masked(uintptr_t instruction, const char *obstacle) {
+    struct location at = locate(instruction);
+    stop_running("the instruction at %s+%#lx has no masked copy and touched masked memory, but %s; "
+                 "harden the program without --mask",
+                 at.file, at.offset, obstacle);
+}
+#endif
+
 struct search {
     struct fault *fault;
     bool reached_fault;

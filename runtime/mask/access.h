@@ -57,8 +57,13 @@ bool mask_mend(struct signal_frame *frame, bool writes);
 // step.c. For the end of every single step.
 void mask_step_end(struct signal_frame *frame);
 
+static inline bool mask_keys_open(uint32_t keys, enum domain domain) {
+    return !(keys >> 2 * sealed.keys[domain] & 3);
+}
+
 // rights.c
 uintptr_t mask_alias_of(uintptr_t address);
+enum domain mask_domain_of(uintptr_t address); // A real one.
 bool mask_is_open(enum domain domain);
 // The alias of masked memory that this thread has open, or else NULL.
 char *mask_open_alias(const void *address);

@@ -1,5 +1,5 @@
 // Tells the rest of the runtime where masked code is to go.
-#include "access.h"
+#include "loans.h"
 
 #include <dlfcn.h>
 #include <string.h>
@@ -32,6 +32,8 @@ void mask_stand_ins_each(void (*add)(void *target, void *stand_in, bool is_maske
         if (target)
             add(target, (void *)stand_ins[i].code, true);
     }
+    wrappers_each(add);
+    prints_each(add);
 }
 
 void mask_helpers_link(void **links) {

@@ -118,8 +118,10 @@ static const struct {
                     {SYS_sched_getaffinity, &wrapped_sched_getaffinity},
                     {SYS_mlock2, &wrapped_mlock2}};
 
-// For a call that has an alias among its first five arguments. Only `futex` has a sixth.
+// None of the listed calls has a sixth argument.
 long mask_system_call(long number, long a, long b, long c, long d, long e, long f) {
+    if ((a | b | c | d | e) >= 0)
+        return program_call(number, a, b, c, d, e, f);
     if ((int)number == SYS_futex)
         return mask_futex((uint32_t *)a, (int)b, c, (void *)d, (void *)e, f);
     struct shape shapes[MOST_ARGUMENTS] = {0};

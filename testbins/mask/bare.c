@@ -19,6 +19,15 @@ __asm__(".globl mask_fresh\n"
         "vpcmpeqd %xmm14, %xmm14, %xmm14\n"
         "ret $128");
 
+// The wrappers need the whole runtime.
+void wrappers_each(void *add) {
+    (void)add;
+}
+
+void prints_each(void *add) {
+    (void)add;
+}
+
 void fail(int line, const char *condition) {
     fprintf(stderr, "line %d: %s\n", line, condition);
     exit(1);

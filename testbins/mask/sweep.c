@@ -48,6 +48,11 @@ uintptr_t mask_alias_of(uintptr_t address) {
     return is_within(masked, AREA, address) ? address : 0;
 }
 
+enum domain mask_domain_of(uintptr_t address) {
+    (void)address;
+    return CONNECTION;
+}
+
 void faults_judge(struct signal_frame *frame, uintptr_t address, bool writes) {
     (void)frame, (void)address, (void)writes;
 }

@@ -1,0 +1,20 @@
+// Which domain masked memory belongs to, and whether this thread has it open.
+#include "../heap.h"
+#include "access.h"
+
+enum domain mask_domain_of(uintptr_t address) {
+    if (heap_holds((void *)address))
+        return heap_domain_of((void *)address);
+    return is_on_protected_stack(address) ? any_stack_at(address) : CONNECTION;
+}
+
+bool mask_is_open(enum domain domain) {
+    uint32_t keys;
+    __asm__ volatile("rdpkru" : "=a"(keys) : "c"(0) : "edx");
+    return sealed.key_bits && mask_keys_open(keys, domain);
+}
+
+char *mask_open_alias(const void *address) {
+    uintptr_t alias = mask_alias_of((uintptr_t)address);
+    return alias && mask_is_open(mask_domain_of(alias + MASK_BASE)) ? (char *)alias : NULL;
+}
