@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use harden_analysis::plan::Warning;
 use harden_analysis::profile::Workload;
 use harden_analysis::trace::{self, Cache};
 use harden_analysis::violations::Log;
@@ -148,6 +149,17 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
         }
     }
     let (profiles, log) = recordings;
+    let is_old = profiles.iter().flatten().any(Profile::lacks_dependents)
+        || workloads.iter().any(Workload::lacks_dependents);
+    if mask.is_some() && is_old {
+        target.warnings.push(Warning {
+            file: "--profile".to_owned(),
+            imports: Vec::new(),
+            text: "one was made by an earlier harden, so short values that depend on a secret may \
+                   stay unmasked; trace again"
+                .to_owned(),
+        });
+    }
     let workload = workloads.into_iter().reduce(|mut all, other| {
         all.merge(other);
         all

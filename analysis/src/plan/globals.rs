@@ -45,14 +45,16 @@ fn outside_use(image: &Image, page: &Range<u64>) -> Option<&'static str> {
     }
 }
 
-pub fn plan(target: &Target, profile: &Profile) -> Globals {
+pub fn plan(target: &Target, profile: &Profile, is_masked: bool) -> Globals {
     let page_of = |word: &Place| {
         let address = word.address().0;
         Place::new(word.member(), Vaddr(address - address % PAGE_SIZE))
     };
     let touched: BTreeSet<Place> = profile.touched_globals.iter().map(page_of).collect();
     let secret: BTreeSet<Place> = (profile.secret_globals.iter())
-        .filter(|(word, held)| held.longest_run >= target.model_of(word.member()).shortest_secret)
+        .filter(|(word, held)| {
+            held.is_secret(target.model_of(word.member()).shortest_secret, is_masked)
+        })
         .map(|(word, _)| page_of(word))
         .collect();
     let mut globals = Globals::default();

@@ -81,7 +81,9 @@ fn rules_for(
     let general: HashSet<Option<Place>> = (shared.iter().flat_map(|c| &c.0.calls))
         .map(|call| function_of(call.call()))
         .collect();
-    let opaque = shared.is_empty() && private.iter().any(escapes);
+    // What a secret only chose may be a length, in an object that other callers hand out.
+    let is_sure = |objects: &Objects| objects.contents.tags.any() || objects.wiped;
+    let opaque = shared.is_empty() && private.iter().any(|c| escapes(c) && is_sure(c.1));
     let rule = |(context, objects): &Traced| {
         let calls = &context.calls;
         let is_keeper = |at: &Place| function_of(at.call()).is_some_and(|f| keepers.contains(&f));
@@ -133,7 +135,7 @@ fn calls_to(target: &Target, names: &[String]) -> BTreeSet<Place> {
     places
 }
 
-pub fn plan(target: &Target, profile: &Profile) -> Heap {
+pub fn plan(target: &Target, profile: &Profile, is_masked: bool) -> Heap {
     let wrappers: HashSet<Place> = target.wrappers().collect();
     let in_wrapper =
         |site: Place| (target.function_of(site.call())).is_some_and(|f| wrappers.contains(&f));
@@ -168,7 +170,7 @@ pub fn plan(target: &Target, profile: &Profile) -> Heap {
     let mut all_rules = BTreeSet::new();
     for ((place, in_system), contexts) in by_site {
         let shortest = target.model_of(place.member()).shortest_secret;
-        let is_secret = |objects: &Objects| objects.contents.longest_run >= shortest;
+        let is_secret = |objects: &Objects| objects.contents.is_secret(shortest, is_masked);
         let any = |test: &dyn Fn(&Objects) -> bool| contexts.iter().any(|c| test(c.1));
         let reason = match (any(&is_secret), secure.contains(&place)) {
             (true, _) => Reason::HeldSecrets,

@@ -89,8 +89,8 @@ impl Plan {
         labels_objects: bool,
         mask: Option<Generator>,
     ) -> Result<Self> {
-        let heap = heap::plan(target, profile);
-        let globals = globals::plan(target, profile);
+        let heap = heap::plan(target, profile, mask.is_some());
+        let globals = globals::plan(target, profile, mask.is_some());
         for (index, model) in target.models.iter().enumerate() {
             let members = target.members_of(index);
             let sites = heap.sites.iter().map(|site| &site.place);
@@ -102,13 +102,14 @@ impl Plan {
             );
         }
         let mut log = log.clone();
-        let mut program = match Program::plan(target, workload, &heap.edges, &mut log) {
-            Err(cause) if workload.is_none() => Program {
-                warnings: vec![Program::not_inferred(target, &cause)],
-                ..Program::default()
-            },
-            result => result?,
-        };
+        let mut program =
+            match Program::plan(target, workload, &heap.edges, &mut log, mask.is_some()) {
+                Err(cause) if workload.is_none() => Program {
+                    warnings: vec![Program::not_inferred(target, &cause)],
+                    ..Program::default()
+                },
+                result => result?,
+            };
         let maps_for_program = |index| {
             let mut sites = program.edges.iter().filter_map(|edge| edge.place);
             sites.any(|site| site.member() == index)

@@ -1,6 +1,7 @@
 //! What traces saw: places and tags, never a secret's bytes.
 
 mod append;
+mod masking;
 mod merge;
 mod needs;
 pub mod workload;

@@ -23,6 +23,8 @@ static void add_secret(struct object *object) {
     tags_fill(object->start, object->end, COPY_TAGS);
     holder_mark(object->holder, MARK_COPY, object->start - object->base,
                 object->end - object->base);
+    holder_mark(object->holder, MARK_DEPENDENT, object->start - object->base,
+                object->end - object->base);
     object->lowest_secret = object->start;
     object->highest_secret = object->end;
 }

@@ -53,6 +53,7 @@ bool observer_configure(const char *kind, struct fields *fields) {
     } else if (!strcmp(kind, "leaks")) {
         settings.checks_leaks = true;
         settings.runtime = config_number(fields);
+        settings.own_call = config_number(fields);
     } else if (!strcmp(kind, "static")) {
         read_image(fields)->is_static = true;
     } else if (!strcmp(kind, "thread-local")) {

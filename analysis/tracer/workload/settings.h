@@ -47,7 +47,8 @@ struct settings {
     bool names_memory; // Some source is a variable, or part of the environment.
     bool checks_leaks;
     bool is_masked;
-    unsigned runtime; // The image of harden's, or 0.
+    unsigned runtime;  // The image of harden's, or 0.
+    uint64_t own_call; // Where its own system calls return to, or 0 if that is not known.
 };
 
 extern struct settings settings;

@@ -203,13 +203,17 @@ static void attach_shared(int id, uintptr_t start) {
     add_mapping(start, page_end(start, status.shm_segsz), HOLDER(HOLDER_OTHER, OTHER_SHARED));
 }
 
+// Tags cannot tell that a mask cancels out, so those of masks would spread to all that is masked.
+static bool seeds_masks(const struct instruction *call) {
+    return settings.is_masked && call->image == settings.runtime &&
+           (!settings.own_call || call->offset + call->length == settings.own_call);
+}
+
 static void take_random(struct task *task, size_t size) {
     const uint64_t *argument = task->thread.system_call;
     // So the C library seeds `malloc` and names temporary files.
     bool is_seed = size == sizeof(uint64_t) && argument[2] == GRND_NONBLOCK;
-    // Tags cannot tell that a mask cancels out, so those of masks would spread to all that is
-    // masked.
-    is_seed |= settings.runtime && task_last_instruction(task)->image == settings.runtime;
+    is_seed |= seeds_masks(task_last_instruction(task));
     struct source *source = is_seed || task->in_allocator ? NULL : files_random_source();
     source_was_read(source);
     memory_fill(task, argument[0], size, source && !source->is_public ? COPY_TAGS : 0);

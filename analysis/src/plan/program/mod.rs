@@ -102,6 +102,7 @@ impl Program {
         workload: Option<&Workload>,
         library_tree: &[Edge],
         log: &mut Log,
+        is_masked: bool,
     ) -> Result<Self> {
         let hands_over =
             |image| inferred::hands_over_secrets(target, image) && !target.is_excluded(image);
@@ -117,6 +118,11 @@ impl Program {
         }
         let (is_traced, none) = (workload.is_some(), Workload::default());
         let workload = workload.unwrap_or(&none);
+        let is_library = |file: usize| {
+            (target.members.iter()).any(|member| member.sha256 == workload.files[file].sha256)
+        };
+        let for_masking = is_masked.then(|| workload.for_masking(is_library));
+        let workload = for_masking.as_ref().unwrap_or(workload);
         let (mut files, numbers) = trace::own_files(target, workload)?;
         for module in modules {
             if !files
@@ -132,6 +138,11 @@ impl Program {
         inferred::add(target, &code, &mut secrets);
         secrets.move_variables(&code, &trace);
         secrets.find_touches(&code, &trace, library_tree);
+        if is_masked {
+            // Only code that runs inside is masked, so a value in a register needs the domain too.
+            let handlers = workload.handlers.iter().map(|touch| trace.touch(touch));
+            (secrets.touches).extend(handlers.filter(|touch| !touch.is_empty()));
+        }
         if secrets.listed.is_empty() && secrets.touches.is_empty() {
             return Ok(Self::default());
         }

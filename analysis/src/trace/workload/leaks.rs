@@ -13,6 +13,9 @@ use super::spec::Spec;
 use super::{Leads, Notice, Recorder, Request};
 use crate::{Target, shown};
 
+/// The runtime makes its own system calls here, and the program's elsewhere.
+const OWN_CALL: &str = "kernel_call_return";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Memory {
@@ -99,8 +102,14 @@ impl Request {
         let mut images = Images::of(target)?;
         let runtime = hardened.map_or(Ok(0), |output| images.replace(output))?;
         let program = hardened.map_or(&target.input, |output| &output.program);
+        let own_call = images
+            .symbols(OWN_CALL)
+            .first()
+            .map(|(at, _)| at.address().0);
         let mut recorder = Recorder::new(&self, target, program, images, scratch, notify)?;
-        recorder.fixed.entry("leaks", &[runtime], None);
+        recorder
+            .fixed
+            .entry("leaks", &[runtime, own_call.unwrap_or(0)], None);
         let facts = recorder.run(&Leads::default())?;
         self.check_options_read(given, program, &facts)?;
         ensure!(
