@@ -12,7 +12,7 @@ use crate::{Cfg, Exit, Function};
 
 const VECTORS: u32 = 16;
 const MASKS: u32 = 48;
-const STATUS_FLAGS: u32 = RflagsBits::OF
+pub(crate) const STATUS_FLAGS: u32 = RflagsBits::OF
     | RflagsBits::SF
     | RflagsBits::ZF
     | RflagsBits::AF
@@ -160,11 +160,7 @@ impl Cfg {
             flags: instruction.rflags_read(),
         };
         let mut overwrites = Live::default();
-        // A count of zero leaves the flags as they were.
-        let counted = instruction.is_string_instruction()
-            || (1..instruction.op_count())
-                .any(|operand| instruction.op_register(operand) == Register::CL);
-        if !counted {
+        if !may_keep_flags(instruction) {
             overwrites.flags = instruction.rflags_modified() & !instruction.rflags_undefined();
             // No program can rely on the adjust flag where an instruction leaves it undefined.
             overwrites.flags |= instruction.rflags_undefined() & RflagsBits::AF;
@@ -186,6 +182,15 @@ impl Cfg {
         }
         Effect { reads, overwrites }
     }
+}
+
+/// A count of zero leaves the flags as they were.
+pub(crate) fn may_keep_flags(instruction: &Instruction) -> bool {
+    use Mnemonic::{Rcl, Rcr, Rol, Ror, Sal, Sar, Shl, Shld, Shr, Shrd};
+    let shifts = [Rcl, Rcr, Rol, Ror, Sal, Sar, Shl, Shld, Shr, Shrd];
+    instruction.is_string_instruction()
+        || (shifts.contains(&instruction.mnemonic())
+            && instruction.op_register(instruction.op_count() - 1) == Register::CL)
 }
 
 pub(crate) fn writes(access: OpAccess) -> bool {

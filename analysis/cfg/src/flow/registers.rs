@@ -2,7 +2,9 @@
 
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
 
-use iced_x86::RflagsBits;
+use iced_x86::Register;
+
+use crate::liveness::STATUS_FLAGS;
 
 /// Bit `n` stands for the register with iced's number `n`. Mask, x87 and MMX registers are not
 /// tracked.
@@ -15,16 +17,18 @@ pub struct Registers {
     pub ymm: u32,
     /// Bits 256 to 511.
     pub zmm: u32,
-    /// The six status flags, as [`RflagsBits`].
+    /// The six status flags, as [`iced_x86::RflagsBits`].
     pub flags: u32,
 }
 
-pub(crate) const STATUS_FLAGS: u32 = RflagsBits::OF
-    | RflagsBits::SF
-    | RflagsBits::ZF
-    | RflagsBits::AF
-    | RflagsBits::CF
-    | RflagsBits::PF;
+pub(super) const RAX: u16 = 1;
+pub(super) const RSP: u16 = 1 << 4;
+pub(super) const R10_R11: u16 = 0b11 << 10;
+/// rbx, rsp, rbp and r12 to r15.
+pub(super) const CALLEE_SAVED: u16 = 0xf038;
+/// rdi, rsi, rdx, rcx, r8 and r9.
+pub(super) const ARGUMENTS: [u16; 6] = [1 << 7, 1 << 6, 1 << 2, 1 << 1, 1 << 8, 1 << 9];
+pub(super) const VECTOR_ARGUMENTS: u32 = 0xff;
 
 impl Registers {
     pub const NONE: Registers = Registers {
@@ -41,6 +45,56 @@ impl Registers {
         zmm: u32::MAX,
         flags: STATUS_FLAGS,
     };
+
+    pub(super) const fn general(general: u16) -> Registers {
+        Registers {
+            general,
+            ..Registers::NONE
+        }
+    }
+
+    pub(super) const fn flags(flags: u32) -> Registers {
+        Registers {
+            flags,
+            ..Registers::NONE
+        }
+    }
+
+    /// These vector registers, at every width.
+    pub(super) const fn vectors(set: u32) -> Registers {
+        Registers {
+            xmm: set,
+            ymm: set,
+            zmm: set,
+            ..Registers::NONE
+        }
+    }
+
+    /// The parts that `register` overlaps.
+    pub(super) fn of(register: Register) -> Registers {
+        if register.is_gpr() {
+            return Registers::general(1 << register.full_register().number());
+        }
+        if !register.is_vector_register() {
+            return Registers::NONE;
+        }
+        let part = |size| u32::from(register.size() >= size) << register.number();
+        Registers {
+            xmm: part(16),
+            ymm: part(32),
+            zmm: part(64),
+            ..Registers::NONE
+        }
+    }
+
+    /// Only what lies above bit 127 of vector registers.
+    pub(super) const fn upper(self) -> Registers {
+        Registers {
+            ymm: self.ymm,
+            zmm: self.zmm,
+            ..Registers::NONE
+        }
+    }
 
     fn combine(self, other: Registers, by: impl Fn(u32, u32) -> u32) -> Registers {
         Registers {
