@@ -48,7 +48,7 @@ void mask_refresh(uintptr_t alias);
 // plain.c
 // For up to 64 words, under their locks. Returns a bit for each word that had no mask.
 uint64_t mask_fold(uintptr_t alias, size_t size);
-// Returns the real address.
+// For whole words. Returns their real address.
 void *mask_make_plain(uintptr_t alias, size_t size);
 
 // foreign.c. Returns whether the fault was on masked memory, and so has been dealt with.

@@ -1,106 +1,10 @@
+// Follows the shapes of a call's arguments to the masked bytes, and makes the call.
 #include "loans.h"
 
-#include <errno.h>
 #include <limits.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-
-struct loan {
-    struct loan *older;
-    char *alias; // NULL for scratch memory.
-    size_t size;
-    size_t skipped; // What the call fills before it comes to these bytes.
-    enum use use;
-    bool is_mapping;
-    _Alignas(max_align_t) char bytes[];
-};
-
-// A file that is read past the cache needs an aligned buffer.
-static size_t padding(const char *space, const void *alias) {
-    size_t alignment = alias && (uintptr_t)alias % PAGE == 0 ? PAGE : _Alignof(max_align_t);
-    return -((uintptr_t)space + sizeof(struct loan)) % alignment;
-}
-
-static struct loan *map_loan(size_t size) {
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    char *pages = (char *)KERNEL(mmap, NULL, PAGE + size, PROT_NONE, flags, -1, 0);
-    enum domain domain = thread.level == LEVEL_LONG_TERM ? LONG_TERM : CONNECTION;
-    if (pages == MAP_FAILED || !pages_protect(domain, pages, PAGE + size))
-        stop_running("no room to unmask %zu bytes for the C library; raise `ulimit -v`", size);
-    pages_lock(pages, PAGE + size);
-    return (struct loan *)(pages + PAGE) - 1;
-}
-
-static struct loan *new_loan(struct lender *lender, void *alias, size_t size, enum use use) {
-    size_t gap = padding(lender->space, alias);
-    size_t needed = gap + sizeof(struct loan) + size;
-    bool fits = needed <= lender->room;
-    struct loan *loan = fits ? (struct loan *)(lender->space + gap) : map_loan(size);
-    lender->space += fits ? needed : 0;
-    lender->room -= fits ? needed : 0;
-    *loan = (struct loan){lender->newest, alias, size, .use = use, .is_mapping = !fits};
-    return lender->newest = loan;
-}
-
-void *lend_scratch(struct lender *lender, size_t size) {
-    return new_loan(lender, NULL, size, READ)->bytes;
-}
-
-void *lend(struct lender *lender, void *bytes, size_t size, enum use use) {
-    char *alias = mask_open_alias(bytes);
-    if (!alias)
-        return bytes;
-    char *copy = new_loan(lender, alias, size, use)->bytes;
-    if (use == READ || use == CHANGED)
-        mask_memmove(copy, alias, size);
-    else if (use == WRITTEN)
-        memset(copy, 0, size);
-    else if (use == LINE)
-        memset(copy, 1, size);
-    return copy;
-}
-
-// A line may have zeros within it, but none comes after its end.
-static size_t line_size(const struct loan *loan) {
-    const char *end = memrchr(loan->bytes, 0, loan->size);
-    return end ? end + 1 - loan->bytes : 0;
-}
-
-static size_t written_size(const struct loan *loan, long result, size_t filled) {
-    size_t reached = filled > loan->skipped ? filled - loan->skipped : 0;
-    switch (loan->use) {
-    case WRITTEN:
-        return (int)result == -1 ? 0 : loan->size;
-    case CHANGED:
-        return loan->size;
-    case FILLED:
-        return reached < loan->size ? reached : loan->size;
-    case LINE:
-        return line_size(loan);
-    default:
-        return 0;
-    }
-}
-
-long lender_finish(struct lender *lender, long result, size_t filled) {
-    int error = errno;
-    long translated = result;
-    for (struct loan *loan = lender->newest, *older; loan; loan = older) {
-        older = loan->older;
-        size_t written = written_size(loan, result, filled);
-        if (written)
-            mask_memmove(loan->alias, loan->bytes, written);
-        if (loan->alias && is_within(loan->bytes, loan->size, result))
-            translated = (long)(loan->alias + ((char *)result - loan->bytes));
-        // A read that gets little must not pay for all the pages that it asked for.
-        explicit_bzero(loan->bytes, loan->use == FILLED && loan->is_mapping ? written : loan->size);
-        if (loan->is_mapping)
-            KERNEL(munmap, loan->bytes - PAGE, PAGE + loan->size);
-    }
-    errno = error;
-    return translated;
-}
 
 static char *lend_text(struct lender *lender, char *text) {
     return mask_open_alias(text) ? lend(lender, text, mask_strlen(text) + 1, READ) : text;
@@ -148,23 +52,52 @@ static struct iovec *lend_parts(struct lender *lender, struct iovec *parts, size
     return copy;
 }
 
-// Returns `given` if nothing in it is masked, and otherwise `copy`.
-static struct msghdr *lend_message(struct lender *lender, struct msghdr *given, struct msghdr *copy,
-                                   enum use use) {
-    if (!given || ((intptr_t)given < 0 && !mask_open_alias(given)))
-        return given;
-    enum use beside = use == READ ? READ : CHANGED;
-    mask_memmove(copy, given, sizeof *copy);
-    copy->msg_name = lend(lender, copy->msg_name, copy->msg_namelen, beside);
-    copy->msg_control = lend(lender, copy->msg_control, copy->msg_controllen, beside);
-    copy->msg_iov = lend_parts(lender, copy->msg_iov, copy->msg_iovlen, use);
-    return lender->newest || mask_open_alias(given) ? copy : given;
+static bool is_masked_message(struct msghdr *message) {
+    return mask_open_alias(message->msg_name) || mask_open_alias(message->msg_control) ||
+           (message->msg_iov && message->msg_iovlen <= IOV_MAX &&
+            names_masked(message->msg_iov, message->msg_iovlen, 2));
 }
 
-static void report_message(struct msghdr *given, const struct msghdr *copy) {
-    mask_memmove(&given->msg_namelen, &copy->msg_namelen, sizeof copy->msg_namelen);
-    mask_memmove(&given->msg_controllen, &copy->msg_controllen, sizeof copy->msg_controllen);
-    mask_memmove(&given->msg_flags, &copy->msg_flags, sizeof copy->msg_flags);
+// A single message lacks the last field of one in an array.
+static struct mmsghdr *lend_messages(struct lender *lender, struct mmsghdr *given, size_t count,
+                                     bool is_array, enum use use) {
+    bool is_masked = mask_open_alias(given);
+    for (size_t i = 0; (intptr_t)given > 0 && i < count && !is_masked; i++)
+        is_masked = is_masked_message(&given[i].msg_hdr);
+    if (!is_masked)
+        return given;
+    struct mmsghdr *copy =
+        copy_of(lender, given, is_array ? count * sizeof *given : sizeof given->msg_hdr);
+    enum use beside = use == READ ? READ : CHANGED;
+    for (size_t i = 0; i < count; i++) {
+        struct msghdr *one = &copy[i].msg_hdr;
+        const struct loan *earlier = lender->newest;
+        one->msg_name = lend(lender, one->msg_name, one->msg_namelen, beside);
+        one->msg_control = lend(lender, one->msg_control, one->msg_controllen, beside);
+        one->msg_iov = lend_parts(lender, one->msg_iov, one->msg_iovlen, use);
+        if (!is_array)
+            break;
+        copy[i].msg_len = 0;
+        for (struct loan *loan = lender->newest; loan != earlier; loan = loan->older)
+            loan->filled = &copy[i].msg_len;
+    }
+    return copy;
+}
+
+#define REPORT(field) mask_memmove(&given[i].field, &copy[i].field, sizeof copy[i].field)
+
+static void report_messages(struct mmsghdr *given, const struct mmsghdr *copy, struct shape shape,
+                            long result) {
+    bool is_array = shape.extent == IO_MESSAGES;
+    for (int i = 0; given != copy && i < (is_array ? (int)result : result >= 0); i++) {
+        if (is_array)
+            REPORT(msg_len);
+        if (shape.use == READ)
+            continue;
+        REPORT(msg_hdr.msg_namelen);
+        REPORT(msg_hdr.msg_controllen);
+        REPORT(msg_hdr.msg_flags);
+    }
 }
 
 // The kernel would discard one share, and leave the other.
@@ -177,11 +110,27 @@ static long lend_pages(uintptr_t alias, struct shape shape, long *lent) {
     return (long)(alias + MASK_BASE);
 }
 
+// A store to a neighbour would mask a whole word again, so a stream's buffer gives up its odd ends.
+static long lend_in_place(uintptr_t alias, size_t size, struct shape shape, long *lent) {
+    enum { WORD = sizeof(uint64_t) };
+    size_t skipped = -alias % WORD;
+    if (shape.extent == BY_SIZE) {
+        size = size < skipped ? 0 : (size - skipped) / WORD * WORD;
+        alias += skipped;
+        lent[shape.argument] = (long)size;
+    } else if (skipped) {
+        stop_running("a lock or a stream's buffer in masked memory is not aligned to 8 bytes; "
+                     "harden the program without --mask");
+    }
+    if (shape.use == TAKEN)
+        mask_memset((void *)alias, 0, size);
+    return (long)mask_make_plain(alias, size);
+}
+
 struct call {
     struct lender lender;
     const long *given;
     long lent[MOST_ARGUMENTS];
-    struct msghdr message;
     size_t filled_unit;
 };
 
@@ -194,7 +143,11 @@ static long lend_argument(struct call *call, struct shape shape, void *bytes) {
     if (shape.extent == IO_VECTOR)
         return (long)lend_parts(lender, bytes, (unsigned)call->given[shape.argument], shape.use);
     if (shape.extent == IO_MESSAGE)
-        return (long)lend_message(lender, bytes, &call->message, shape.use);
+        return (long)lend_messages(lender, bytes, 1, false, shape.use);
+    unsigned messages = call->given[shape.argument];
+    if (shape.extent == IO_MESSAGES)
+        return (long)lend_messages(lender, bytes, messages < IOV_MAX ? messages : IOV_MAX, true,
+                                   shape.use);
     // What stays in place is judged by the domains' rules when it is touched.
     uintptr_t alias = shape.use >= KEPT ? mask_alias_of((uintptr_t)bytes)
                                         : (uintptr_t)mask_open_alias(bytes);
@@ -203,10 +156,8 @@ static long lend_argument(struct call *call, struct shape shape, void *bytes) {
         return (long)bytes;
     if (shape.use == PAGED)
         return lend_pages(alias, shape, call->lent);
-    if (shape.use == TAKEN)
-        mask_memset((void *)alias, 0, unit * count);
     if (shape.use >= KEPT)
-        return (long)mask_make_plain(alias, unit * count);
+        return lend_in_place(alias, unit * count, shape, call->lent);
     if (shape.use == FILLED)
         call->filled_unit = unit;
     return (long)lend(lender, bytes, unit * count, shape.use);
@@ -225,7 +176,7 @@ long loans_call(any_function *function, const struct shape *shapes, long *argume
     }
     long result = function(lent[0], lent[1], lent[2], lent[3], lent[4], lent[5]);
     long filled = counts_in_int ? (int)result : result;
-    if (lent[1] == (long)&call.message && shapes[1].use == FILLED && filled >= 0)
-        report_message((struct msghdr *)arguments[1], &call.message);
+    if (shapes[1].extent >= IO_MESSAGE)
+        report_messages((void *)arguments[1], (void *)lent[1], shapes[1], result);
     return lender_finish(&call.lender, result, filled > 0 ? filled * call.filled_unit : 0);
 }

@@ -10,6 +10,8 @@
 
 enum { MOST_ARGUMENTS = 6 };
 
+#define OLDEST_VERSION "GLIBC_2.2.5"
+
 // What a function does with the bytes.
 enum use {
     UNUSED,
@@ -39,6 +41,7 @@ enum extent {
     STRINGS,
     IO_VECTOR,
     IO_MESSAGE,
+    IO_MESSAGES,
 };
 
 struct shape {
@@ -57,6 +60,17 @@ long loans_call(any_function *function, const struct shape *shapes, long *argume
 bool extent_of(struct shape shape, const long *arguments, const void *bytes, size_t *unit,
                size_t *count);
 
+struct loan {
+    struct loan *older;
+    char *alias; // NULL for scratch memory.
+    size_t size;
+    size_t skipped; // What the call fills before it comes to these bytes.
+    const unsigned *filled; // What it has filled, if its result does not say so.
+    enum use use;
+    bool is_mapping;
+    _Alignas(max_align_t) char bytes[];
+};
+
 // The loans of one call. They lie in `space` while that lasts, and then in pages of their own.
 struct lender {
     char *space;
@@ -70,7 +84,7 @@ static inline size_t lender_room(void) {
     return is_on_protected_stack((uintptr_t)__builtin_frame_address(0)) ? ROOM : 0;
 }
 
-// loans.c. Bytes that are ordinary, or closed to the caller, are returned as they are.
+// lender.c. Bytes that are ordinary, or closed to the caller, are returned as they are.
 void *lend(struct lender *lender, void *bytes, size_t size, enum use use);
 // Protected memory that lasts as long as the loans.
 void *lend_scratch(struct lender *lender, size_t size);

@@ -34,18 +34,17 @@ uint64_t mask_fold(uintptr_t alias, size_t size) {
 
 static bool is_plain(uintptr_t alias, size_t size) {
     uint64_t masks = 0;
-    for (uintptr_t word = alias / WORD * WORD; word < alias + size; word += WORD)
-        masks |= *mask_word(word) & bits_within(word, alias, alias + size);
+    for (uintptr_t word = alias; word < alias + size; word += WORD)
+        masks |= *mask_word(word);
     return !masks;
 }
 
-// A store to a neighbour in the same word would put a mask back.
 void *mask_make_plain(uintptr_t alias, size_t size) {
     if (is_plain(alias, size))
         return (void *)(alias + MASK_BASE);
     unsigned long signals = mask_block_signals();
     for (size_t done = 0, part; done < size; done += part) {
-        part = size - done < MOST_FOLDED - WORD ? size - done : MOST_FOLDED - WORD;
+        part = size - done < MOST_FOLDED ? size - done : MOST_FOLDED;
         mask_lock(alias + done, part);
         mask_fold(alias + done, part);
         mask_unlock(alias + done, part);

@@ -1,5 +1,5 @@
-// The C library's functions that give their pointers to the kernel, or keep them, or are too hot for
-// a fault at each access; and what they do with each argument.
+// The C library's functions that give their pointers to the kernel, or keep them, or are too hot
+// for a fault at each access; and what they do with each argument.
 #pragma once
 
 // clang-format off
@@ -9,6 +9,7 @@
 #define MUTEX KEEP(pthread_mutex_t)
 #define CONDITION KEEP(pthread_cond_t)
 #define RWLOCK KEEP(pthread_rwlock_t)
+#define SPAWN_SETTINGS IN(posix_spawn_file_actions_t), IN(posix_spawnattr_t)
 #define ADDRESS_AND_LENGTH(n) BY_LENGTH_AT((n) + 1), BOTH(socklen_t)
 
 // On x86-64, a name that ends in 64 is the same function.
@@ -24,8 +25,10 @@
     X(pwritev2, NO, PARTS(READ)) X(pwritev64v2, NO, PARTS(READ))                                   \
     X(recv, NO, BY(FILLED, 2)) X(__recv_chk, NO, BY(FILLED, 2)) X(send, NO, BY(READ, 2))           \
     X(recvfrom, NO, BY(FILLED, 2), NO, NO, ADDRESS_AND_LENGTH(4))                                  \
-    X(sendto, NO, BY(READ, 2), NO, NO, ARRAY(READ, 5, char))                                      \
+    X(sendto, NO, BY(READ, 2), NO, NO, ARRAY(READ, 5, char))                                       \
     X(recvmsg, NO, MESSAGE(FILLED)) X(sendmsg, NO, MESSAGE(READ))                                  \
+    X(recvmmsg, NO, MESSAGES(FILLED), NO, NO, BOTH(struct timespec))                               \
+    X(sendmmsg, NO, MESSAGES(READ))                                                                \
     AND_64(X, sendfile, NO, NO, BOTH(off_t))                                                       \
     X(copy_file_range, NO, BOTH(off_t), NO, BOTH(off_t))                                           \
     X(splice, NO, BOTH(off_t), NO, BOTH(off_t)) X(eventfd_read, NO, OUT(uint64_t))                 \
@@ -35,8 +38,8 @@
     X(fread, ITEMS(FILLED, 1)) X(fread_unlocked, ITEMS(FILLED, 1))                                 \
     X(__fread_chk, ITEMS(FILLED, 2)) X(__fread_unlocked_chk, ITEMS(FILLED, 2))                     \
     X(fwrite, ITEMS(READ, 1)) X(fwrite_unlocked, ITEMS(READ, 1))                                   \
-    X(fgets, ARRAY(LINE, 1, char)) X(fgets_unlocked, ARRAY(LINE, 1, char))                       \
-    X(__fgets_chk, ARRAY(LINE, 2, char)) X(__fgets_unlocked_chk, ARRAY(LINE, 2, char))           \
+    X(fgets, ARRAY(LINE, 1, char)) X(fgets_unlocked, ARRAY(LINE, 1, char))                         \
+    X(__fgets_chk, ARRAY(LINE, 2, char)) X(__fgets_unlocked_chk, ARRAY(LINE, 2, char))             \
     X(fputs, TEXT) X(fputs_unlocked, TEXT) X(puts, TEXT) X(perror, TEXT)                           \
     AND_64(X, fopen, TEXT, TEXT) AND_64(X, freopen, TEXT, TEXT) X(popen, TEXT, TEXT)               \
     X(setvbuf, NO, BY(TAKEN, 3)) X(setbuffer, NO, BY(TAKEN, 2)) X(setbuf, NO, BYTES(TAKEN, BUFSIZ))
@@ -64,22 +67,22 @@
     X(utimensat, NO, TEXT, IN(struct timespec[2])) X(getdents64, NO, BY(FILLED, 2))                \
     X(getxattr, TEXT, TEXT, BY(FILLED, 3)) X(fgetxattr, NO, TEXT, BY(FILLED, 3))                   \
     X(setxattr, TEXT, TEXT, BY(READ, 3)) X(fsetxattr, NO, TEXT, BY(READ, 3))                       \
-    X(pipe, OUT(int[2])) X(pipe2, OUT(int[2])) X(ioctl, NO, NO, CONTROL(BY_REQUEST, 1))                        \
+    X(pipe, OUT(int[2])) X(pipe2, OUT(int[2])) X(ioctl, NO, NO, CONTROL(BY_REQUEST, 1))            \
     AND_64(X, fcntl, NO, NO, CONTROL(BY_COMMAND, 1)) X(ttyname_r, NO, BY(CHANGED, 2))
 
 #define SOCKETS(X)                                                                                 \
-    X(bind, NO, ARRAY(READ, 2, char)) X(connect, NO, ARRAY(READ, 2, char))                       \
+    X(bind, NO, ARRAY(READ, 2, char)) X(connect, NO, ARRAY(READ, 2, char))                         \
     X(accept, NO, ADDRESS_AND_LENGTH(1)) X(accept4, NO, ADDRESS_AND_LENGTH(1))                     \
     X(getsockname, NO, ADDRESS_AND_LENGTH(1)) X(getpeername, NO, ADDRESS_AND_LENGTH(1))            \
     X(getsockopt, NO, NO, NO, ADDRESS_AND_LENGTH(3))                                               \
-    X(setsockopt, NO, NO, NO, ARRAY(READ, 4, char)) X(socketpair, NO, NO, NO, OUT(int[2]))        \
-    X(poll, ARRAY(CHANGED, 1, struct pollfd)) X(__poll_chk, ARRAY(CHANGED, 1, struct pollfd))    \
-    X(ppoll, ARRAY(CHANGED, 1, struct pollfd), NO, TIME, SIGNALS)                                 \
-    X(__ppoll_chk, ARRAY(CHANGED, 1, struct pollfd), NO, TIME, SIGNALS)                           \
+    X(setsockopt, NO, NO, NO, ARRAY(READ, 4, char)) X(socketpair, NO, NO, NO, OUT(int[2]))         \
+    X(poll, ARRAY(CHANGED, 1, struct pollfd)) X(__poll_chk, ARRAY(CHANGED, 1, struct pollfd))      \
+    X(ppoll, ARRAY(CHANGED, 1, struct pollfd), NO, TIME, SIGNALS)                                  \
+    X(__ppoll_chk, ARRAY(CHANGED, 1, struct pollfd), NO, TIME, SIGNALS)                            \
     X(select, NO, DESCRIPTORS, DESCRIPTORS, DESCRIPTORS, BOTH(struct timeval))                     \
     X(pselect, NO, DESCRIPTORS, DESCRIPTORS, DESCRIPTORS, TIME, SIGNALS)                           \
     X(epoll_ctl, NO, NO, NO, IN(struct epoll_event))                                               \
-    X(epoll_wait, NO, ARRAY(FILLED, 2, struct epoll_event))                                       \
+    X(epoll_wait, NO, ARRAY(FILLED, 2, struct epoll_event))                                        \
     X(epoll_pwait, NO, ARRAY(FILLED, 2, struct epoll_event), NO, NO, SIGNALS)
 
 #define PROCESSES(X)                                                                               \
@@ -95,16 +98,17 @@
     X(wait, BOTH(int)) X(waitpid, NO, BOTH(int)) X(waitid, NO, NO, BOTH(siginfo_t))                \
     X(wait3, BOTH(int), NO, BOTH(struct rusage)) X(wait4, NO, BOTH(int), NO, BOTH(struct rusage))  \
     X(getrusage, NO, OUT(struct rusage)) X(uname, OUT(struct utsname))                             \
-    X(sysinfo, OUT(struct sysinfo)) X(getgroups, NO, ARRAY(FILLED, 0, gid_t))                     \
-    X(setgroups, NO, ARRAY(READ, 0, gid_t)) X(getresuid, OUT(uid_t), OUT(uid_t), OUT(uid_t))      \
+    X(sysinfo, OUT(struct sysinfo)) X(getgroups, NO, ARRAY(FILLED, 0, gid_t))                      \
+    X(setgroups, NO, ARRAY(READ, 0, gid_t)) X(getresuid, OUT(uid_t), OUT(uid_t), OUT(uid_t))       \
     X(getresgid, OUT(gid_t), OUT(gid_t), OUT(gid_t)) X(sched_getaffinity, NO, NO, BY(WRITTEN, 1))  \
     X(sched_setaffinity, NO, NO, BY(READ, 1)) X(sigsuspend, SIGNALS) X(sigwait, SIGNALS)           \
     X(sigpending, BYTES(WRITTEN, KERNEL_SIGSET_SIZE)) X(signalfd, NO, SIGNALS)                     \
     X(sigwaitinfo, SIGNALS, OUT(siginfo_t)) X(sigtimedwait, SIGNALS, OUT(siginfo_t), TIME)         \
     X(sigaltstack, IN(stack_t), OUT(stack_t)) X(system, TEXT)                                      \
-    X(posix_spawn, BOTH(pid_t), TEXT, NO, IN(posix_spawnattr_t), WORDS, WORDS)                     \
-    X(posix_spawnp, BOTH(pid_t), TEXT, NO, IN(posix_spawnattr_t), WORDS, WORDS)                    \
-    X(mlock, PAGES(0)) X(mlock2, PAGES(0)) X(munlock, PAGES(0)) X(madvise, PAGES(2)) X(mprotect, PAGES(0))
+    X(posix_spawn, BOTH(pid_t), TEXT, SPAWN_SETTINGS, WORDS, WORDS)                                \
+    X(posix_spawnp, BOTH(pid_t), TEXT, SPAWN_SETTINGS, WORDS, WORDS)                               \
+    X(mlock, PAGES(0)) X(mlock2, PAGES(0)) X(munlock, PAGES(0)) X(madvise, PAGES(2))               \
+    X(mprotect, PAGES(0))
 
 #define LOCKS(X)                                                                                   \
     X(pthread_mutex_init, TAKE(pthread_mutex_t)) X(pthread_mutex_destroy, MUTEX)                   \
@@ -137,13 +141,18 @@
 // The runtime exports these wrappers, so that libraries with no masked copy get them too.
 #define EXPORTED(X) TRANSFERS(X) STREAMS(X) FILES(X) SOCKETS(X) PROCESSES(X) LOCKS(X)
 
-// These names are taken by other parts of the runtime, or only old programs can link to them.
+// The runtime stands in front of these already, and goes on to the wrapper. Some of them read their
+// arguments with every signal blocked.
+#define BEHIND_RUNTIME(X)                                                                          \
+    X(pthread_sigmask, NO, IN(sigset_t), BYTES(CHANGED, KERNEL_SIGSET_SIZE))                       \
+    X(pthread_create, NO, IN(pthread_attr_t))                                                      \
+    X(execv, TEXT, WORDS) X(execvp, TEXT, WORDS) X(execve, TEXT, WORDS, WORDS)                     \
+    X(execvpe, TEXT, WORDS, WORDS) X(fexecve, NO, WORDS, WORDS) X(execveat, NO, TEXT, WORDS, WORDS)
+
+// Only masked code gets these: the runtime has the name, or only old programs can link to it.
 #define UNEXPORTED(X)                                                                              \
-    X(sigprocmask, NO, NO, BYTES(CHANGED, KERNEL_SIGSET_SIZE))                                     \
-    X(pthread_sigmask, NO, NO, BYTES(CHANGED, KERNEL_SIGSET_SIZE))                                 \
     AND_64(X, getrlimit, NO, OUT(struct rlimit)) AND_64(X, setrlimit, NO, IN(struct rlimit))       \
     AND_64(X, prlimit, NO, NO, IN(struct rlimit), OUT(struct rlimit))                              \
-    X(execv, TEXT, WORDS) X(execvp, TEXT, WORDS) X(execve, TEXT, WORDS, WORDS)                     \
-    X(execvpe, TEXT, WORDS, WORDS) X(fexecve, NO, WORDS, WORDS) X(execveat, NO, TEXT, WORDS, WORDS)\
-    X(prctl, NO, CONTROL(BY_OPTION, 0))
+    X(prctl, NO, CONTROL(BY_OPTION, 0)) AND_64(X, __xstat, NO, TEXT, STAT)                         \
+    AND_64(X, __lxstat, NO, TEXT, STAT) AND_64(X, __fxstat, NO, NO, STAT)
 // clang-format on

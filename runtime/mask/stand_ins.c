@@ -32,6 +32,7 @@ void mask_stand_ins_each(void (*add)(void *target, void *stand_in, bool is_maske
         if (target)
             add(target, (void *)stand_ins[i].code, true);
     }
+    add(dlvsym(RTLD_NEXT, "memcpy", OLDEST_VERSION), mask_memmove, true);
     wrappers_each(add);
     prints_each(add);
 }

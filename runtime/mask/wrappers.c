@@ -40,6 +40,7 @@
 #define WORDS {READ, STRINGS, 0, 1}
 #define PARTS(use) {use, IO_VECTOR, 2, 1}
 #define MESSAGE(use) {use, IO_MESSAGE, 0, 1}
+#define MESSAGES(use) {use, IO_MESSAGES, 2, 1}
 #define PAGES(advice) {PAGED, ONE, advice, 1}
 // clang-format on
 
@@ -53,7 +54,8 @@ struct wrapped {
 
 static any_function *next_of(struct wrapped *wrapped) {
     if (!wrapped->next)
-        wrapped->next = dlsym(wrapped->is_exported ? RTLD_NEXT : RTLD_DEFAULT, wrapped->name);
+        wrapped->next = dlsym(wrapped->is_exported ? RTLD_NEXT : RTLD_DEFAULT, wrapped->name)
+                            ?: dlvsym(RTLD_NEXT, wrapped->name, OLDEST_VERSION);
     return wrapped->next;
 }
 
@@ -88,6 +90,7 @@ static inline __attribute__((always_inline)) bool may_be_masked(const struct sha
 
 EXPORTED(DEFINE_EXPORTED)
 UNEXPORTED(DEFINE_UNEXPORTED)
+BEHIND_RUNTIME(DEFINE_UNEXPORTED)
 
 // The word shares its mask with its neighbour, so it cannot stay plain as a lock does.
 #define DEFINE_ONCE(name)                                                                          \
@@ -136,6 +139,9 @@ long mask_system_call(long number, long a, long b, long c, long d, long e, long 
 }
 
 #define ADDRESS(name, ...) &wrapped_##name,
+#define STEP_IN(name, ...)                                                                         \
+    wrapped_##name.next = next_find(NEXT_##name);                                                  \
+    next_functions[NEXT_##name] = wrap_##name;
 
 // When the runtime is loaded late, the C library's names come first.
 void wrappers_each(void (*add)(void *target, void *stand_in, bool is_masked)) {
@@ -144,4 +150,5 @@ void wrappers_each(void (*add)(void *target, void *stand_in, bool is_masked)) {
     for (size_t i = 0; i < sizeof all / sizeof *all; i++)
         if (next_of(all[i]))
             add(all[i]->next, all[i]->wrapper, false);
+    BEHIND_RUNTIME(STEP_IN)
 }

@@ -32,6 +32,7 @@ struct area {
     struct stat status;
     struct iovec parts[2];
     struct msghdr message;
+    struct mmsghdr many[2];
     struct pollfd poll;
     struct timespec time;
     char *words[4];
@@ -78,6 +79,11 @@ static void kernel(struct area *area) {
     report("scattered", recvmsg(area->ends[1], &area->message, 0));
     report("flags", area->message.msg_flags);
     report_text("received", area->other, sizeof area->other);
+    area->many[0] = area->many[1] = (struct mmsghdr){.msg_hdr = area->message};
+    REQUIRE(sendmmsg(area->ends[0], area->many, 1, 0) == 1 && area->many[0].msg_len == 107);
+    area->parts[1].iov_base = area->large + 3;
+    REQUIRE(recvmmsg(area->ends[1], area->many, 2, MSG_DONTWAIT, NULL) == 1);
+    report_text("many", area->large, area->many[0].msg_len + 20);
     area->length = 100;
     REQUIRE(!getsockopt(area->ends[0], SOL_SOCKET, SO_TYPE, &area->number, &area->length));
     REQUIRE(area->number == SOCK_STREAM && area->length == sizeof(int));
@@ -96,6 +102,7 @@ static void kernel(struct area *area) {
 
 static void streams(struct area *area) {
     FILE *file = tmpfile();
+    REQUIRE(!setvbuf(file, area->large + LARGE - 999, _IOFBF, 998));
     memset(area->text, 'x', 99);
     strcpy(area->text + 99, "\n");
     REQUIRE(fputs(area->text, file) >= 0 && fputs(area->text, file) >= 0);
@@ -105,7 +112,9 @@ static void streams(struct area *area) {
     char *line = area->text + 1;
     size_t size = 200;
     report("line", getline(&line, &size, file));
-    report("items", (long)fread(area->large, 7, LARGE / 7, file));
+    area->large[LARGE - 1000] = area->large[LARGE - 1] = 1;
+    report("items", (long)fread(area->large, 7, LARGE / 8, file));
+    fclose(file);
     report_text("text", area->text, 2 * sizeof area->text + 2000);
 }
 
