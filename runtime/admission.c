@@ -13,14 +13,16 @@ static bool holds_keys(uintptr_t address) {
     return image && !sealed.images[image].is_protocol;
 }
 
-// These work for whoever called them.
-static bool is_helper(uintptr_t address) {
-    return is_within(sealed.c_library.start, sealed.c_library.size, address);
-}
-
 static bool is_gate_return(uintptr_t address) {
     return address == (uintptr_t)lowered_return ||
            is_within(harden_gate, outer_gate_end - (const char *)harden_gate, address);
+}
+
+// These work for whoever called them.
+static bool is_helper(uintptr_t address) {
+    return is_within(sealed.c_library.start, sealed.c_library.size, address) ||
+           (IS_MASKED && is_within(sealed.own_code.start, sealed.own_code.size, address) &&
+            !is_gate_return(address) && address != (uintptr_t)admitted_return);
 }
 
 static int compare_permits(const void *key, const void *element) {

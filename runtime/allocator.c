@@ -65,12 +65,15 @@ static bool is_alignment(size_t alignment) {
 
 EXPORT int harden_posix_memalign(void **result, size_t alignment, size_t size) {
     struct home home = FIND_HOME();
+    void *object = NULL;
+    int error = 0;
     if (!is_alignment(alignment) || !home.is_protected)
-        return posix_memalign(result, alignment, size);
-    void *object = allocate_aligned(home, alignment, size);
-    if (object)
-        *result = object;
-    return object ? 0 : ENOMEM;
+        error = posix_memalign(&object, alignment, size);
+    else if (!(object = allocate_aligned(home, alignment, size)))
+        error = ENOMEM;
+    if (!error)
+        copy_bytes(result, &object, sizeof object);
+    return error;
 }
 
 // Like glibc's, this rounds the alignment up to a valid one.
@@ -118,7 +121,7 @@ static void *reallocate(struct home home, void *object, size_t size) {
         return call_service(SERVICE_ADOPT, object, size, CONNECTION);
     void *moved = allocate(home, size);
     if (moved) {
-        memcpy(moved, object, size < old_size ? size : old_size);
+        copy_bytes(moved, object, size < old_size ? size : old_size);
         is_protected ? heap_free(object) : free_ordinary(object, old_size);
     }
     return moved;

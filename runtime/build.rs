@@ -1,17 +1,21 @@
 use harden_build::{compile, run, sources};
 
 fn main() {
-    run(
-        compile(".", "libharden-rt.so").args([
-            "-shared",
-            "-Wl,-soname,libharden-rt.so",
-            // Its unwinder runs in signal handlers, where no library could be loaded.
-            "-static-libgcc",
-            // Binding lazily would call into the dynamic linker from signal handlers.
-            "-Wl,-z,now,-z,relro,-z,nodelete,-z,defs",
-        ]),
-        "a C compiler and the C library's headers",
-    );
+    let mut masked = compile("mask", "masked.so");
+    masked.args(sources("."));
+    for mut library in [compile(".", "libharden-rt.so"), masked] {
+        run(
+            library.args([
+                "-shared",
+                "-Wl,-soname,libharden-rt.so",
+                // Its unwinder runs in signal handlers, where no library could be loaded.
+                "-static-libgcc",
+                // Binding lazily would call into the dynamic linker from signal handlers.
+                "-Wl,-z,now,-z,relro,-z,nodelete,-z,defs",
+            ]),
+            "a C compiler and the C library's headers",
+        );
+    }
     // All but one of the `system` files need ld.so, or a C library in a file of its own.
     let shared = sources(".").into_iter();
     run(

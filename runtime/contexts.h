@@ -25,19 +25,48 @@ static inline const struct table_edge *find_edge(const struct tree *tree, uint32
     return edge->place == place ? edge : NULL;
 }
 
+// Where a walk stands: just above a return address, with the rbp of the code that it leads to.
+struct cursor {
+    uintptr_t *rsp;
+    uintptr_t *rbp;
+};
+
+// Masked code saves rbp masked, and it is an alias then.
+static inline uintptr_t *saved_rbp(const uintptr_t *slot, bool is_masked) {
+    return real_of((void *)(IS_MASKED && is_masked ? masked_word(slot) : *slot));
+}
+
+static inline struct cursor above_frame(uintptr_t *frame, bool is_masked) {
+    return (struct cursor){frame + 2, saved_rbp(frame, is_masked)};
+}
+
+// Steps over the frames between masked code and foreign code, which the trees do not know.
+static inline void skip_masking(struct cursor *at) {
+    while (IS_MASKED && (at->rsp[-1] == (uintptr_t)foreign_return ||
+                         at->rsp[-1] == (uintptr_t)same_level_return))
+        *at = above_frame(at->rbp, at->rsp[-1] == (uintptr_t)foreign_return);
+}
+
+static inline void follow(struct cursor *at, const struct table_edge *edge, uintptr_t caller) {
+    at->rsp = (edge->base_is_rbp ? at->rbp : at->rsp) + edge->frame_words;
+    if (edge->saved_rbp_words)
+        at->rbp = saved_rbp(at->rsp + edge->saved_rbp_words, origin_of(caller) != caller);
+}
+
 // Returns the allocation's site if it goes to the tree's heap, and otherwise 0. `frame` is the
 // frame pointer of the function that the library called.
 static __attribute__((noinline)) uint32_t walk_tree(const struct tree *tree, uintptr_t *frame) {
-    uintptr_t *rbp = (uintptr_t *)frame[0];
-    uintptr_t *rsp = frame + 2;
+    struct cursor at = above_frame(real_of(frame), is_alias(frame));
     const struct table_edge *site = NULL;
     for (uint32_t node = NODE_ROOT;;) {
         // The trees know the stock library, which has none of these.
-        if (rsp[-1] == (uintptr_t)raised_return) {
-            rsp = rbp + 2;
-            rbp = (uintptr_t *)*rbp;
+        skip_masking(&at);
+        if (at.rsp[-1] == (uintptr_t)raised_return) {
+            at = above_frame(at.rbp, false);
+            skip_masking(&at);
         }
-        uintptr_t caller = rsp[-1] == (uintptr_t)admitted_return ? thread.diverted_return : rsp[-1];
+        uintptr_t caller =
+            at.rsp[-1] == (uintptr_t)admitted_return ? thread.diverted_return : at.rsp[-1];
         const struct table_edge *edge = find_edge(tree, node, place_of(caller));
         if (node == NODE_ROOT)
             site = edge;
@@ -46,9 +75,7 @@ static __attribute__((noinline)) uint32_t walk_tree(const struct tree *tree, uin
         node = edge->next;
         if (node == NODE_LEAF)
             return site->inverts ? 0 : site->place;
-        rsp = (edge->base_is_rbp ? rbp : rsp) + edge->frame_words;
-        if (edge->saved_rbp_words)
-            rbp = (uintptr_t *)rsp[edge->saved_rbp_words];
+        follow(&at, edge, caller);
     }
 }
 

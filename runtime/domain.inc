@@ -1,5 +1,6 @@
 // Macros for the code that opens and closes the domains.
 #include "layout.h"
+#include "mask/layout.h"
 
 // Writes eax, with the domains' bits of a level's state: CLOSED, CONNECTION or OPEN. The program may
 // use other keys itself, so their bits stay. Whoever jumps straight to the WRPKRU with another value
@@ -121,6 +122,28 @@
     .ifnb \end
     label \end
     .endif
+#ifdef MASKED
+    // With zeros for mask shares, masked code reads the same bytes.
+    pxor xmm8, xmm8
+.Lzero\@:
+    .irp below, 16, 32, 48, 64, 80, 96, 112, 128
+    movaps [rsp + rcx - \below + MASK_DISTANCE], xmm8
+    .endr
+    add ecx, -128
+    jnz .Lzero\@
+#endif
+.endm
+
+// Calls the function at r11 inside a domain, given the table entry in rbx.
+.macro call_gated return
+#ifdef MASKED
+    call mask_enter
+    label \return
+    .byte 0x0f, 0x1f, 0x80, 0, 6 | MASK_CALL_VECTORS | MASK_CALL_IN_GATE, 'm', 'k'
+#else
+    call r11
+    label \return
+#endif
 .endm
 
 .macro label name

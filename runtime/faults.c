@@ -5,10 +5,6 @@
 #include "own.h"
 #include "signals.h"
 
-#ifdef MASKED
-#include "mask/access.h"
-#endif
-
 #include <errno.h>
 
 enum {
@@ -129,6 +125,8 @@ static bool mend_key_fault(struct signal_frame *frame) {
     int key = (int)frame->info.si_pkey;
     if (key != sealed.keys[CONNECTION] && key != sealed.keys[LONG_TERM])
         return false;
+    if (IS_MASKED)
+        frame->info.si_addr = planes_data_share(frame->info.si_addr);
     void *stack = (void *)context_of(frame)->uc_mcontext.gregs[REG_RSP];
     enum domain domain = key == sealed.keys[LONG_TERM] ? LONG_TERM : CONNECTION;
     // A handler that was installed by a raw system call starts on a stack that is closed to it.

@@ -35,6 +35,8 @@ bool admission_grant(const struct fault *fault);
 bool is_public_field(const struct fault *fault);
 
 // violations.c
+enum { CODE_NAME_SIZE = 288 };
+void name_code(uintptr_t address, char name[CODE_NAME_SIZE]);
 void violation_find_calls(struct fault *fault);
 _Noreturn void violation_stop(const struct fault *fault);
 void violation_log(const struct fault *fault, bool admitted);

@@ -35,8 +35,7 @@ function harden_gate
     bt rbx, RAISES_BIT
     jc .Lcall_raised
     find_function rbx, ebx
-    call r11
-label outer_return
+    call_gated outer_return
 .Lreturned:
     mov rsi, rbx
     shr rsi, LENT_BIT
@@ -63,16 +62,34 @@ label outer_return
     ret
 
 .Lalready_inside:
+#ifdef MASKED
+    // Only the protected stacks have mask shares.
+    mov r10, rsp
+    sub r10, [rip + sealed + SEALED_STACKS]
+    cmp r10, [rip + sealed + SEALED_STACKS_SIZE]
+    jb 1f
+    cmp r11d, SERVICE_GATES
+    jae mask_refuse_stack
+1:
+#endif
     load_entry r10
     bt r10, RAISES_BIT
     jc .Lraise
     bt r10, LOWERS_BIT
     jc .Llower
 .Lsame_level:
+#ifdef MASKED
+    cmp r11d, SERVICE_GATES
+    jb 1f
+    load_entry r11
+    jmp same_level_call
+1:  load_entry r11
+#else
     load_entry r11
     mov r10, r11
     shr r10, LENT_BIT
     jnz lending_call
+#endif
     find_function r11, r11d
     jmp r11
 .Lraise:
@@ -130,6 +147,7 @@ label unknown_gate
 label outer_gate_end
 end harden_gate
 
+#ifndef MASKED
 // A caller that has the domain open may keep a result for longer than that, so it gets a copy too.
 // The table's entry is in r11.
 function lending_call
@@ -150,6 +168,7 @@ function lending_call
     pop_gate_frame
     ret
 end lending_call
+#endif
 
 // Clears all that a callee may leave a secret in, except rax. Signal frames and the lazy binder
 // would otherwise write it to memory that is less protected.
@@ -161,9 +180,10 @@ label clear_vectors
     cmp dword ptr [rip + sealed + SEALED_VECTORS], VECTORS_AVX
     jb 2f
     vzeroall
-    ja 1f
+    ja clear_avx512
     ret
-1:  .irp n, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31
+label clear_avx512
+    .irp n, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31
     vpxord xmm\n, xmm\n, xmm\n
     .endr
     .irp n, 0, 1, 2, 3, 4, 5, 6, 7
@@ -176,6 +196,7 @@ label clear_vectors
     ret
 end clear_registers
 
+#ifndef MASKED
 // Keeps xmm0 and xmm1 too.
 function clear_registers_but_result
     movups [rsp - 24], xmm0
@@ -185,6 +206,7 @@ function clear_registers_but_result
     movups xmm1, [rsp - 40]
     ret
 end clear_registers_but_result
+#endif
 
 function leave_domains
     mov r13, rdi

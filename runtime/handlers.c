@@ -31,12 +31,8 @@ struct kernel_action {
 
 // The runtime sees these whether or not the program has a handler.
 static bool is_watched(int number) {
-#ifdef MASKED
-    if (number == SIGTRAP)
-        return true;
-#endif
-    return number == SIGSEGV ||
-           (number == SIGTRAP && (runs_single_steps() || (sealed.own && sealed.own->permit_count)));
+    return number == SIGSEGV || (number == SIGTRAP && (IS_MASKED || runs_single_steps() ||
+                                                       (sealed.own && sealed.own->permit_count)));
 }
 
 handler_function *handler_for(int number) {

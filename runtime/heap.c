@@ -71,7 +71,7 @@ static size_t class_size(unsigned class) {
 
 static struct slot *slot_of(const void *object) {
     enum domain domain = heap_domain_of(object);
-    return &RECORDS->slots[((const char *)object - start_of(domain)) / SLOT];
+    return &RECORDS->slots[((const char *)real_of(object) - start_of(domain)) / SLOT];
 }
 
 static size_t records_size(void) {
@@ -83,15 +83,29 @@ static size_t usable_size(size_t slots) {
     return slots * SLOT - PAGE;
 }
 
+// A chunk that is too large for a stripe has no masks. It starts where a stripe does, so it covers
+// no other chunk's.
+static bool has_masks(size_t slots) {
+    return IS_MASKED && shares_fit(NULL, slots * SLOT);
+}
+
+static void lock_chunk(char *chunk, size_t slots) {
+    has_masks(slots) ? shares_lock(chunk, usable_size(slots))
+                     : pages_lock(chunk, usable_size(slots));
+}
+
 static size_t find_unused(enum domain domain, size_t count, size_t alignment) {
     struct records *records = RECORDS;
     if (!records->lowest_unused)
         records->lowest_unused = records_size() / SLOT + 1;
     while (records->slots[records->lowest_unused].kind != UNUSED)
         records->lowest_unused++;
+    if (IS_MASKED && !has_masks(count) && alignment < 2 * STRIPE)
+        alignment = 2 * STRIPE;
     size_t run = 0;
     for (size_t i = records->lowest_unused; i < sealed.heap_size / SLOT - 1; i++) {
         bool fits = run || (uintptr_t)(start_of(domain) + i * SLOT) % alignment == 0;
+        fits &= !has_masks(count) || shares_fit(start_of(domain) + i * SLOT, SLOT);
         run = fits && records->slots[i].kind == UNUSED ? run + 1 : 0;
         if (run == count)
             return i + 1 - count;
@@ -102,11 +116,12 @@ static size_t find_unused(enum domain domain, size_t count, size_t alignment) {
 static char *make_chunk(enum domain domain, size_t count, unsigned kind, size_t alignment) {
     size_t first = find_unused(domain, count, alignment);
     char *chunk = start_of(domain) + first * SLOT;
-    if (!first || !pages_protect(domain, chunk, usable_size(count))) {
+    if (!first || !(has_masks(count) ? shares_protect(domain, chunk, usable_size(count))
+                                     : pages_protect(domain, chunk, usable_size(count)))) {
         errno = ENOMEM;
         return NULL;
     }
-    pages_lock(chunk, usable_size(count));
+    lock_chunk(chunk, count);
     for (size_t i = 0; i < count; i++)
         RECORDS->slots[first + i].kind = i && kind == LARGE ? RESERVED : kind;
     RECORDS->slots[first].chunk_slots = count;
@@ -120,11 +135,11 @@ static void *allocate_large(enum domain domain, size_t size, size_t alignment) {
         errno = ENOMEM;
         return NULL;
     }
+    size_t count = (size + sealed.label_sizes[domain] + PAGE + SLOT - 1) / SLOT;
     pthread_mutex_lock(&mutex);
-    void *chunk = make_chunk(domain, (size + sealed.label_sizes[domain] + PAGE + SLOT - 1) / SLOT,
-                             LARGE, alignment);
+    void *chunk = make_chunk(domain, count, LARGE, alignment);
     pthread_mutex_unlock(&mutex);
-    return chunk;
+    return has_masks(count) ? alias_of(chunk) : chunk;
 }
 
 static void free_large(void *object, struct slot *slot) {
@@ -132,6 +147,8 @@ static void free_large(void *object, struct slot *slot) {
     size_t count = slot->chunk_slots;
     size_t first = slot - RECORDS->slots;
     pages_release(object, usable_size(count));
+    if (has_masks(count))
+        masks_release(object, usable_size(count));
     pthread_mutex_lock(&mutex);
     for (size_t i = 0; i < count; i++)
         slot[i] = (struct slot){.lent = slot[i].lent};
@@ -190,7 +207,7 @@ static bool is_small(enum domain domain, size_t size) {
 static inline void *allocate_block(enum domain domain, size_t size) {
     unsigned class = class_for(size);
     struct free_list *list = &thread.caches[domain]->lists[class];
-    return list->first ? take(list) : refill(domain, list, class);
+    return alias_of(list->first ? take(list) : refill(domain, list, class));
 }
 
 void *heap_allocate(enum domain domain, size_t size) {
@@ -228,6 +245,7 @@ static char *lent_copy_of(void *bytes) {
 }
 
 void heap_free(void *object) {
+    object = real_of(object);
     struct slot *slot = slot_of(object);
     require_live(object, slot);
     if (slot->kind == LARGE) {
@@ -242,6 +260,8 @@ void heap_free(void *object) {
     *freed = (struct free_object){.next = list->first, .mark = mark_of(object)};
     list->first = freed;
     memset(freed + 1, 0, size - sizeof *freed);
+    if (IS_MASKED)
+        memset((char *)object + MASK_DISTANCE, 0, size);
     if (slot->lent)
         memset(lent_copy_of(object), 0, size);
     if (++list->count * size > CACHED_BYTES)
@@ -260,7 +280,7 @@ size_t heap_size_of(const void *object) {
 // A label follows the usable bytes.
 static uint32_t *label_of(const void *object) {
     return sealed.label_sizes[heap_domain_of(object)]
-               ? (uint32_t *)((const char *)object + heap_size_of(object))
+               ? (uint32_t *)((const char *)real_of(object) + heap_size_of(object))
                : NULL;
 }
 
@@ -271,6 +291,7 @@ void heap_label(void *object, uint32_t site) {
 }
 
 uint32_t heap_describe(const void *address, size_t *offset, size_t *size) {
+    address = real_of(address);
     if (!heap_holds(address) || slot_of(address)->kind == UNUSED)
         return 0;
     enum domain domain = heap_domain_of(address);
@@ -289,13 +310,16 @@ uint32_t heap_describe(const void *address, size_t *offset, size_t *size) {
 }
 
 void *heap_reallocate(void *object, size_t size) {
-    require_live(object, slot_of(object));
+    require_live(real_of(object), slot_of(object));
     size_t old_size = heap_size_of(object);
     if (size && size <= old_size)
         return object;
     void *moved = size ? heap_allocate(heap_domain_of(object), size) : NULL;
+    // The C library works on such an object itself.
+    if (!is_alias(object))
+        moved = real_of(moved);
     if (moved)
-        memcpy(moved, object, old_size);
+        copy_bytes(moved, object, old_size);
     if (moved && label_of(object))
         heap_label(moved, *label_of(object));
     if (moved || !size)
@@ -313,7 +337,7 @@ void heap_empty_caches(void) {
 // The copy lies at a fixed distance, so it lasts as long as the object, and is wiped with it.
 void *heap_lend(void *bytes, size_t size) {
     const enum domain domain = CONNECTION;
-    if (!is_within(start_of(domain), sealed.heap_size, (uintptr_t)bytes))
+    if (!is_within(start_of(domain), sealed.heap_size, (uintptr_t)real_of(bytes)))
         return images_lend(bytes, size);
     size_t offset = 0;
     size_t object_size = size;
@@ -330,7 +354,7 @@ void *heap_lend(void *bytes, size_t size) {
         slot->lent = 1;
         pthread_mutex_unlock(&mutex);
     }
-    return memcpy(lent_copy_of(bytes), bytes, size);
+    return copy_bytes(lent_copy_of(real_of(bytes)), bytes, size);
 }
 
 // A child inherits no memory locks.
@@ -338,7 +362,7 @@ void heap_lock_again(void) {
     for (enum domain domain = 0; domain < DOMAINS; domain++)
         for (size_t i = 0; i < RECORDS->highest_used; i++)
             if (RECORDS->slots[i].chunk_slots)
-                pages_lock(start_of(domain) + i * SLOT, usable_size(RECORDS->slots[i].chunk_slots));
+                lock_chunk(start_of(domain) + i * SLOT, RECORDS->slots[i].chunk_slots);
 }
 
 static void before_fork(void) {
@@ -349,15 +373,28 @@ static void after_fork(void) {
     pthread_mutex_unlock(&mutex);
 }
 
-void heap_start(void) {
-    size_t size = RESERVATION;
-    char *start = pages_reserve(&size, SHARE_OF_ADDRESS_LIMIT, 0);
+// Each heap starts where a stripe of data does, or all lie within one.
+static void reserve_masked(size_t size) {
+    while (size > STRIPE && size / (DOMAINS + 1) < 2 * STRIPE)
+        size /= 2;
+    sealed.heaps = planes_reserve(size);
+    sealed.heap_size = size / (DOMAINS + 1);
+}
+
+static void reserve(size_t size) {
+    char *start = pages_reserve(size, 0);
     // Only slots that are aligned themselves can serve larger alignments.
     sealed.heaps = start + -(uintptr_t)start % SLOT;
     sealed.heap_size = (size / (DOMAINS + 1) / SLOT - 1) * SLOT;
+}
+
+void heap_start(void) {
+    size_t size = pages_allowance(RESERVATION, SHARE_OF_ADDRESS_LIMIT);
+    IS_MASKED ? reserve_masked(size) : reserve(size);
+    // A masked store changes both shares of a whole word, so there a label has one to itself.
+    size_t label_size = IS_MASKED ? sizeof(uint64_t) : sizeof(uint32_t);
     for (enum domain domain = 0; domain < DOMAINS; domain++) {
-        sealed.label_sizes[domain] =
-            domain == LONG_TERM || runs_single_steps() ? sizeof(uint32_t) : 0;
+        sealed.label_sizes[domain] = domain == LONG_TERM || runs_single_steps() ? label_size : 0;
         if (!pages_protect(domain, start_of(domain), records_size()))
             stop_starting("cannot map the protected heap");
     }

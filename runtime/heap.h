@@ -1,8 +1,8 @@
 // The protected heaps, one for each domain. Except for the first two functions, all of this runs
-// with the domain open.
+// with the domain open. Under masking they hand out aliases, and take real addresses too.
 #pragma once
 
-#include "runtime.h"
+#include "mask/mask.h"
 
 enum { HEAP_CLASSES = 72 };
 
@@ -15,12 +15,12 @@ struct heap_cache {
 };
 
 static inline bool heap_holds(const void *object) {
-    return is_within(sealed.heaps, DOMAINS * sealed.heap_size, (uintptr_t)object);
+    return is_within(sealed.heaps, DOMAINS * sealed.heap_size, (uintptr_t)real_of(object));
 }
 
 static inline enum domain heap_domain_of(const void *object) {
-    return (size_t)((const char *)object - sealed.heaps) < sealed.heap_size ? CONNECTION
-                                                                            : LONG_TERM;
+    return (size_t)((const char *)real_of(object) - sealed.heaps) < sealed.heap_size ? CONNECTION
+                                                                                     : LONG_TERM;
 }
 
 void heap_start(void);

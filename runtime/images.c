@@ -21,7 +21,8 @@ static size_t padded(size_t size, size_t alignment) {
     return (size + alignment - 1) / alignment * alignment;
 }
 
-static bool read_note(const struct dl_phdr_info *file, struct note *note) {
+bool images_find_note(const struct dl_phdr_info *file, bool (*parse)(const char *, void *),
+                      void *result) {
     for (const Elf64_Phdr *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum;
          part++) {
         const char *notes = (const char *)(file->dlpi_addr + part->p_vaddr);
@@ -29,14 +30,22 @@ static bool read_note(const struct dl_phdr_info *file, struct note *note) {
         for (size_t at = 0; part->p_type == PT_NOTE && at + sizeof(Elf64_Nhdr) <= part->p_memsz;) {
             const Elf64_Nhdr *header = (const Elf64_Nhdr *)(notes + at);
             if (header->n_type == NT_VERSION && header->n_namesz &&
-                sscanf((const char *)(header + 1), NOTE_FORMAT, note->plan_id, &note->image,
-                       &note->address) == 3)
+                parse((const char *)(header + 1), result))
                 return true;
             at = padded(at + sizeof *header + header->n_namesz, alignment);
             at = padded(at + header->n_descsz, alignment);
         }
     }
     return false;
+}
+
+static bool parse_note(const char *text, void *result) {
+    struct note *note = result;
+    return sscanf(text, NOTE_FORMAT, note->plan_id, &note->image, &note->address) == 3;
+}
+
+static bool read_note(const struct dl_phdr_info *file, struct note *note) {
+    return images_find_note(file, parse_note, note);
 }
 
 static const Elf64_Phdr *find_segment(const struct dl_phdr_info *file, unsigned type,
@@ -147,6 +156,8 @@ void images_link_modules(void) {
     pthread_mutex_lock(&mutex);
     if (mprotect(&sealed, sizeof sealed, PROT_READ | PROT_WRITE) != 0)
         stop_running("cannot connect a module to the runtime");
+    if (IS_MASKED)
+        mask_link_files();
     dl_iterate_phdr(link_own_file, NULL);
     mprotect(&sealed, sizeof sealed, PROT_READ);
     pthread_mutex_unlock(&mutex);
@@ -183,17 +194,26 @@ void images_lock_globals(void) {
         pages_lock(start_of(&secret_globals()[i]), secret_globals()[i].size);
 }
 
-void *images_lend(void *bytes, size_t size) {
-    uintptr_t start = (uintptr_t)bytes;
+static bool touches_globals(unsigned image, uintptr_t start, size_t size) {
     for (unsigned i = 0; i < sealed.tables->pages_count; i++) {
         const struct table_pages *pages = &secret_globals()[i];
         if (is_within(start_of(pages) - size + 1, pages->size + size - 1, start) &&
-            pages->image == library_at(start)) {
-            size_t left = sealed.biases[pages->image] + sealed.images[pages->image].size - start;
-            return memcpy(sealed.lent_globals + place_of(start), bytes, size < left ? size : left);
-        }
+            pages->image == image)
+            return true;
     }
-    return bytes;
+    return false;
+}
+
+void *images_lend(void *bytes, size_t size) {
+    uintptr_t start = is_alias(bytes) ? mask_variable_home((uintptr_t)bytes) : (uintptr_t)bytes;
+    unsigned image = library_at(start);
+    if (!image || (!is_alias(bytes) && !touches_globals(image, start, size)))
+        return bytes;
+    size_t left = sealed.biases[image] + sealed.images[image].size - start;
+    size = size < left ? size : left;
+    while (is_alias(bytes) && !mask_alias_of((uintptr_t)bytes + size - 1))
+        size--;
+    return copy_bytes(sealed.lent_globals + place_of(start), bytes, size);
 }
 
 static void map_lent_globals(void) {
@@ -280,6 +300,6 @@ void images_start(void) {
             stop_starting("%s is not loaded; run the hardened program, not one of its libraries",
                           sealed.images[image].soname);
     dl_iterate_phdr(take_shortcuts, NULL);
-    if (tables->pages_count && tables->image_count > 1)
+    if ((IS_MASKED || tables->pages_count) && tables->image_count > 1)
         map_lent_globals();
 }

@@ -62,8 +62,7 @@ function raising_gate
     copy_arguments
     find_function rbx, ebx
     restore_arguments
-    call r11
-label raised_return
+    call_gated raised_return
     mov r13, rax
     mov r14, rdx
     bt rbx, WIDE_RESULT_BIT
@@ -108,8 +107,7 @@ function lowering_gate
     mov rax, r13
     mov rdx, r14
     mov rcx, r15
-    call r11
-label lowered_return
+    call_gated lowered_return
     mov r13, rax
     mov r14, rdx
     return_up

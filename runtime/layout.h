@@ -55,6 +55,9 @@
 #define OWN_MANY_ARGUMENTS (1 << 29)
 #define OWN_PASSES_VECTORS (1 << 30)
 
+// The first gates, one for each domain, lead to `run_service`.
+#define SERVICE_GATES 2
+
 #define FEW_ARGUMENT_BYTES 128
 #define MANY_ARGUMENT_BYTES 1024
 
@@ -69,5 +72,9 @@
 #define INTERRUPTION_SIZE 1216
 #define INTERRUPTION_POSITION 8
 #define INTERRUPTION_CALLER 32
+#ifdef MASKED
+#define SUSPENSION_SIZE 304
+#else
 #define SUSPENSION_SIZE 48
+#endif
 #define VFORK 58

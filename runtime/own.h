@@ -2,7 +2,7 @@
 // domain.
 #pragma once
 
-#include "runtime.h"
+#include "mask/mask.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -20,6 +20,7 @@ static inline const struct own_file *own_file(unsigned image) {
 }
 
 static inline uint32_t own_place_of(uintptr_t address) {
+    address = origin_of(address);
     unsigned image = own_file_at(address);
     return image ? own_file(image)->first_place + (address - sealed.biases[image]) : 0;
 }

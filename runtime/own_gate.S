@@ -126,6 +126,11 @@ label own_return
 end own_gate
 
 function plain_call
+#ifdef MASKED
+    find_thread r10
+    cmp byte ptr fs:[r10 + THREAD_LEVEL], LEVEL_OUTSIDE
+    jne harden_gate
+#endif
     load_entry r11
     find_function r11, r11d
     jmp r11

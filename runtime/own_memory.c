@@ -23,16 +23,14 @@ static bool is_gate_return(uintptr_t address) {
 
 uint32_t own_site(uintptr_t *frame) {
     const struct tree *tree = &sealed.own_tree;
-    uintptr_t *rbp = (uintptr_t *)frame[0];
-    uintptr_t *rsp = frame + 2;
+    struct cursor at = above_frame(frame, false);
     uint32_t site = 0;
     for (uint32_t node = NODE_ROOT; tree->edges;) {
-        while (is_gate_return(rsp[-1])) {
-            rsp = rbp + 2;
-            rbp = (uintptr_t *)*rbp;
-        }
-        uint32_t place = own_place_of(rsp[-1]);
-        place = place ? place : place_of(rsp[-1]);
+        for (skip_masking(&at); is_gate_return(at.rsp[-1]); skip_masking(&at))
+            at = above_frame(at.rbp, false);
+        uintptr_t caller = at.rsp[-1];
+        uint32_t place = own_place_of(caller);
+        place = place ? place : place_of(caller);
         const struct table_edge *edge = find_edge(tree, node, place);
         if (!edge)
             break;
@@ -40,9 +38,7 @@ uint32_t own_site(uintptr_t *frame) {
         node = edge->next;
         if (node == NODE_LEAF)
             return site;
-        rsp = (edge->base_is_rbp ? rbp : rsp) + edge->frame_words;
-        if (edge->saved_rbp_words)
-            rbp = (uintptr_t *)rsp[edge->saved_rbp_words];
+        follow(&at, edge, caller);
     }
     return 0;
 }
@@ -55,6 +51,8 @@ void remember_protected(const void *start, size_t size) {
 }
 
 bool is_protected(uintptr_t address) {
+    if (IS_MASKED && mask_alias_of(address))
+        return true;
     if (is_on_protected_stack(address) || heap_holds((void *)address) ||
         address - ((uintptr_t)__builtin_thread_pointer() + sealed.own->thread_pages_offset) <
             sealed.own->thread_pages_size)
@@ -111,21 +109,30 @@ EXPORT FILE *harden_popen(const char *command, const char *mode) {
 
 static char *copy_text(const char *text, size_t length) {
     char *copy = call_service(SERVICE_ALLOCATE, NULL, length + 1, CONNECTION);
-    return copy ? memcpy(copy, text, length) : NULL;
+    return copy ? copy_bytes(copy, text, length) : NULL;
+}
+
+static size_t length_of(const char *text, size_t most) {
+    return is_alias(text) ? mask_strnlen(text, most) : strnlen(text, most);
+}
+
+// The C library writes to this itself, so it is not masked.
+static char *allocate_plain(size_t size) {
+    return real_of(call_service(SERVICE_ALLOCATE, NULL, size, CONNECTION));
 }
 
 EXPORT char *harden_strdup(const char *text) {
-    return IS_SECRET() ? copy_text(text, strlen(text)) : strdup(text);
+    return IS_SECRET() ? copy_text(text, length_of(text, PTRDIFF_MAX)) : strdup(text);
 }
 
 EXPORT char *harden_strndup(const char *text, size_t most) {
-    return IS_SECRET() ? copy_text(text, strnlen(text, most)) : strndup(text, most);
+    return IS_SECRET() ? copy_text(text, length_of(text, most)) : strndup(text, most);
 }
 
 // From there the C library grows the line by `realloc`, which keeps it protected.
 static ssize_t read_line(bool is_secret, char **line, size_t *size, int end, FILE *file) {
     if (is_secret && line && size && !*line) {
-        *line = call_service(SERVICE_ALLOCATE, NULL, FIRST_LINE_SIZE, CONNECTION);
+        *line = allocate_plain(FIRST_LINE_SIZE);
         *size = FIRST_LINE_SIZE;
     }
     return getdelim(line, size, end, file);
@@ -146,7 +153,7 @@ static int print_new(bool is_secret, char **text, const char *format, va_list ar
     va_copy(again, arguments);
     int length = vsnprintf(NULL, 0, format, again);
     va_end(again);
-    *text = length < 0 ? NULL : call_service(SERVICE_ALLOCATE, NULL, length + 1UL, CONNECTION);
+    *text = length < 0 ? NULL : allocate_plain(length + 1UL);
     return *text ? vsnprintf(*text, length + 1UL, format, arguments) : -1;
 }
 

@@ -8,15 +8,19 @@
 static const int private_pages = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 // Reserved address space counts against RLIMIT_AS, so under a limit only a share of it is taken.
-char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint) {
+size_t pages_allowance(size_t size, unsigned share_of_limit) {
     struct rlimit limit;
     getrlimit(RLIMIT_AS, &limit);
-    while (*size > limit.rlim_cur / share_of_limit)
-        *size /= 2;
-    char *start = mmap((void *)hint, *size, PROT_NONE, private_pages, -1, 0);
+    while (size > limit.rlim_cur / share_of_limit)
+        size /= 2;
+    return size;
+}
+
+char *pages_reserve(size_t size, uintptr_t hint) {
+    char *start = mmap((void *)hint, size, PROT_NONE, private_pages, -1, 0);
     if (start == MAP_FAILED)
         stop_starting("cannot reserve address space for protected memory; raise `ulimit -v`");
-    KERNEL(madvise, start, *size, MADV_DONTDUMP);
+    KERNEL(madvise, start, size, MADV_DONTDUMP);
     return start;
 }
 

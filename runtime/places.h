@@ -1,7 +1,7 @@
 // Tells which file an address lies in.
 #pragma once
 
-#include "runtime.h"
+#include "mask/mask.h"
 
 // The library of the domains that holds an address, or 0.
 static inline unsigned library_at(uintptr_t address) {
@@ -12,6 +12,7 @@ static inline unsigned library_at(uintptr_t address) {
 }
 
 static inline uint32_t place_of(uintptr_t address) {
+    address = origin_of(address);
     unsigned image = library_at(address);
     return image ? sealed.images[image].first_place + (address - sealed.biases[image]) : 0;
 }

@@ -149,7 +149,8 @@ void *run_service(enum service service, void *object, size_t size);
 void *lend_or_wipe(void *result, unsigned lent_bytes, char *first_argument);
 
 // pages.c
-char *pages_reserve(size_t *size, unsigned share_of_limit, uintptr_t hint);
+size_t pages_allowance(size_t size, unsigned share_of_limit);
+char *pages_reserve(size_t size, uintptr_t hint);
 bool pages_protect(enum domain domain, void *start, size_t size);
 bool pages_protect_as(enum domain domain, void *start, size_t size, int protection);
 void pages_lock(void *start, size_t size);
@@ -158,6 +159,10 @@ void pages_release(void *start, size_t size);
 // start.c, and the steps that it takes.
 uintptr_t random_word(void);
 void images_start(void);
+struct dl_phdr_info;
+// Whether `parse` accepts the text of one of the file's version notes.
+bool images_find_note(const struct dl_phdr_info *file, bool (*parse)(const char *, void *),
+                      void *result);
 void images_lock_globals(void);
 // Connects the own files that `dlopen` has just loaded.
 void images_link_modules(void);

@@ -77,6 +77,18 @@ function signal_entry
 .Lframe_is_protected:
     mend
     .cfi_undefined rip
+#ifdef MASKED
+    push r14
+    push r13
+    push r12
+    mov rdi, rbx
+    mov rsi, rsp
+    movzx edx, al
+    call mask_hold_signal
+    pop r12
+    pop r13
+    pop r14
+#endif
     test al, al
     jnz .Lhandled
     sub rsp, SUSPENSION_SIZE

@@ -70,10 +70,14 @@ struct gate_frame *signal_suspend(struct suspension *suspension) {
     *top = (char *)suspension;
     thread.position.crossing = &suspension->crossing;
     thread.level = LEVEL_OUTSIDE;
+    if (IS_MASKED)
+        mask_suspend(suspension->masks);
     return thread.caller;
 }
 
 void signal_resume(struct suspension *suspension) {
+    if (IS_MASKED)
+        mask_resume(suspension->masks);
     thread.position.crossing = suspension->crossing.earlier;
     thread.position.tops[thread_stack_at(suspension)] = suspension->crossing.top;
     thread.diverted_return = suspension->diverted_return;

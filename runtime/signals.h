@@ -1,7 +1,7 @@
 // The program's signal handlers, and how they run without seeing the domains.
 #pragma once
 
-#include "runtime.h"
+#include "mask/mask.h"
 
 #include <signal.h>
 
@@ -41,6 +41,7 @@ struct suspension {
     uintptr_t *site_frame;
     uint8_t level;
     uint8_t verdict;
+    struct mask_suspension masks[IS_MASKED];
 };
 
 // handlers.c

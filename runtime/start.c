@@ -87,6 +87,8 @@ __attribute__((constructor)) static void start(void) {
     inspect_processor();
     sealed.cookie = random_word();
     images_start();
+    if (IS_MASKED)
+        mask_start();
     allocator_start();
     heap_start();
     threads_start();

@@ -22,7 +22,7 @@ EXPORT FILE *harden_fopen(const char *path, const char *mode) {
     FILE *file = fopen(path, mode);
     if (!file || __fwritable(file))
         return file;
-    char *buffer = heap_allocate(CONNECTION, BUFFER_OFFSET + BUFFER_SIZE);
+    char *buffer = real_of(heap_allocate(CONNECTION, BUFFER_OFFSET + BUFFER_SIZE));
     if (!buffer) {
         NEXT(fclose)(file);
         errno = ENOMEM;

@@ -33,7 +33,7 @@ static char *stack_end(enum domain domain) {
 
 static void lock_stacks(void) {
     for (enum domain domain = 0; domain < DOMAINS; domain++)
-        pages_lock(stack_end(domain) - LOCKED, LOCKED);
+        shares_lock(stack_end(domain) - LOCKED, LOCKED);
 }
 
 enum domain thread_stack_at(const void *address) {
@@ -54,18 +54,21 @@ struct position thread_resting_position(void) {
 
 static bool make_stack(enum domain domain, char *start, char *end) {
     thread.caches[domain] = (struct heap_cache *)end - 1;
-    return pages_protect(domain, start + GUARD, end - start - GUARD);
+    return shares_protect(domain, start + GUARD, end - start - GUARD);
 }
 
 static void take_stacks(void) {
     size_t count = sealed.stacks_size / STACKS;
     size_t index = 0;
-    while (index < count && __atomic_test_and_set(&taken[index], __ATOMIC_ACQUIRE))
+    while (index < count && (!shares_fit(sealed.stacks + index * STACKS, STACKS) ||
+                             __atomic_test_and_set(&taken[index], __ATOMIC_ACQUIRE)))
         index++;
     char *start = sealed.stacks + index * STACKS;
     if (index == count || !make_stack(LONG_TERM, start, start + LONG_TERM_STACK) ||
         !make_stack(CONNECTION, start + LONG_TERM_STACK, start + STACKS))
         stop_running("no room for another protected stack; raise `ulimit -v` or use fewer threads");
+    if (IS_MASKED)
+        mask_thread_ready();
     thread.position = thread_resting_position();
     lock_stacks();
     thread_pages_take(index);
@@ -95,6 +98,7 @@ static void release_stacks(void *stack) {
     thread.position = (struct position){0};
     thread.interruption = NULL;
     pages_release(stack, STACKS);
+    masks_release((char *)stack + GUARD, STACKS - GUARD);
     thread_pages_release(index);
     __atomic_clear(&taken[index], __ATOMIC_RELEASE);
 }
@@ -108,8 +112,9 @@ static void after_fork_in_child(void) {
 
 void threads_start(void) {
     uintptr_t place = LOWEST_PLACE + (random_word() % PLACES & -(uintptr_t)PAGE);
-    sealed.stacks_size = (size_t)MOST_STACKS * STACKS;
-    sealed.stacks = pages_reserve(&sealed.stacks_size, SHARE_OF_ADDRESS_LIMIT, place);
+    sealed.stacks_size = pages_allowance((size_t)MOST_STACKS * STACKS, SHARE_OF_ADDRESS_LIMIT);
+    sealed.stacks =
+        IS_MASKED ? planes_reserve(sealed.stacks_size) : pages_reserve(sealed.stacks_size, place);
     if (pthread_key_create(&exit_key, release_stacks) != 0)
         stop_starting("no thread-specific key is left");
     pthread_atfork(NULL, NULL, after_fork_in_child);
@@ -144,6 +149,8 @@ static int finish_creating(struct start start, int result) {
     static bool adopted;
     if (result != 0 && start.function == start_outside)
         free(start.argument);
+    if (IS_MASKED)
+        mask_catch_up();
     // The C library installs this handler when the first thread is created.
     if (result == 0 && !__atomic_test_and_set(&adopted, __ATOMIC_RELAXED))
         handlers_adopt(SIGNAL_SET_IDS);

@@ -38,6 +38,7 @@ struct location {
 };
 
 static struct location locate(uintptr_t address) {
+    address = origin_of(address);
     unsigned library = library_at(address);
     if (library)
         return (struct location){.file = sealed.images[library].soname,
@@ -74,11 +75,17 @@ static const char *memory_of(const struct fault *fault) {
                                                  : "globals";
 }
 
+void name_code(uintptr_t address, char name[CODE_NAME_SIZE]) {
+    struct location at = locate(address);
+    snprintf(name, CODE_NAME_SIZE, "%s+%#lx", at.file, at.offset);
+}
+
 static void describe(const struct fault *fault, char *text, size_t size) {
-    struct location at = locate(fault->calls[0]);
-    snprintf(text, size, "the instruction at %s+%#lx %s %#lx in the %s of domain '%s' (%s secrets)",
-             at.file, at.offset, fault->wrote ? "wrote to" : "read", fault->address,
-             memory_of(fault), sealed.tables->domain, domain_names[fault->domain]);
+    char at[CODE_NAME_SIZE];
+    name_code(fault->calls[0], at);
+    snprintf(text, size, "the instruction at %s %s %#lx in the %s of domain '%s' (%s secrets)", at,
+             fault->wrote ? "wrote to" : "read", fault->address, memory_of(fault),
+             sealed.tables->domain, domain_names[fault->domain]);
 }
 
 void violation_stop(const struct fault *fault) {
@@ -89,10 +96,11 @@ void violation_stop(const struct fault *fault) {
 
 #ifdef MASKED
 void violation_stop_masked(uintptr_t instruction, const char *obstacle) {
-    struct location at = locate(instruction);
-    stop_running("the instruction at %s+%#lx has no masked copy and touched masked memory, but %s; "
+    char at[CODE_NAME_SIZE];
+    name_code(instruction, at);
+    stop_running("the instruction at %s has no masked copy and touched masked memory, but %s; "
                  "harden the program without --mask",
-                 at.file, at.offset, obstacle);
+                 at, obstacle);
 }
 #endif
 

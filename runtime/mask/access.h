@@ -61,8 +61,11 @@ static inline bool mask_keys_open(uint32_t keys, enum domain domain) {
     return !(keys >> 2 * sealed.keys[domain] & 3);
 }
 
-// rights.c
+// variables.c
+// The alias for an address that stands for masked memory: an alias, or a moved variable. Or 0.
 uintptr_t mask_alias_of(uintptr_t address);
+
+// rights.c
 enum domain mask_domain_of(uintptr_t address); // A real one.
 bool mask_is_open(enum domain domain);
 // The alias of masked memory that this thread has open, or else NULL.

@@ -10,6 +10,7 @@ bool mask_mend(struct signal_frame *frame, bool writes) {
     uintptr_t at = context->uc_mcontext.gregs[REG_RIP];
     if (!fault_alias || fault == at)
         return false;
+    mask_thread_ready();
     struct instruction instruction;
     bool is_known = instruction_decode(&instruction, context);
     if (is_known && is_string_form(&instruction)) {

@@ -26,8 +26,9 @@
 // For AES, a copy of the 16-byte pad starts a sequence of masks: each is `vaesenc` of the last and
 // this key.
 #define MASK_STEP_KEY 0x200
-// The runtime's own, up to 0x280.
+// The runtime's own.
 #define MASK_THREAD_STATE 0x210
+#define MASK_THREAD_END 0x280
 
 // Masked code spills registers to the mask shares of this many bytes below rsp, less the red zone.
 #define MASK_SPILL_DEPTH 1024
@@ -39,6 +40,8 @@
 #define MASK_LINK_ALONE 0
 // `call [link]` with the target in r11. It reads the `mask_call` at the return address.
 #define MASK_LINK_CALL 8
+// Likewise for a tail jump, which passes every argument register and takes only `stack_words`.
+#define MASK_LINK_JUMP 56
 // Likewise, but keeps every register except those of the result. The target is in a second `nop`
 // after the `mask_call`, as a distance from the end of that one.
 #define MASK_LINK_CALL_KEEPING 16
@@ -46,6 +49,7 @@
 #define MASK_LINK_STOP 24
 #define MASK_STOP_INSTRUCTION 0 // The instruction cannot be masked, and its operand is.
 #define MASK_STOP_JUMP 1        // Control goes to code that has no masked copy.
+#define MASK_STOP_SYSTEM_CALL 2 // A `syscall` instruction gave EFAULT.
 
 // The rest are *helpers*. They are called 128 bytes below the caller's rsp and return by `ret 128`.
 // They may change the flags, r10, and xmm11 to xmm15 at any width, and nothing else. They are safe
@@ -118,6 +122,7 @@ struct __attribute__((packed)) mask_call {
     uint8_t arguments; // The low three bits count general registers; see below for the others.
     uint8_t mark[2];   // "mk"
 };
-
-#define MASK_CALL_VECTORS 8 // xmm0 to xmm7 may hold arguments.
 #endif
+
+#define MASK_CALL_VECTORS 8  // xmm0 to xmm7 may hold arguments.
+#define MASK_CALL_IN_GATE 16 // The stack holds what the gate has copied.
