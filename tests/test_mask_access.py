@@ -44,7 +44,7 @@ def test_helpers_are_atomic_among_threads_and_across_forks(helpers):
 
 
 def test_every_opcode_of_other_code_gets_the_right_bytes_or_is_refused(tmp_path):
-    lines = run(build_bare(tmp_path, "sweep.c", HELPERS + EMULATION)).stdout.splitlines()
+    lines = run(build_bare(tmp_path, "sweep.c", HELPERS + EMULATION)).decode().splitlines()
     assert [line for line in lines if line.startswith("wrong")] == []
     counts = dict(line.split() for line in lines[-2:])
     assert int(counts["emulated"]) > 5000

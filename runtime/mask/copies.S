@@ -4,6 +4,15 @@
 // Among threads it stays within one stripe of each side, and holds their locks.
 #include "shares.inc"
 
+// A signal that is held back waits for the end of the run.
+#define LONGEST_RUN 1024
+
+    .pushsection .text
+function admit_signals
+    ret
+end admit_signals
+    .popsection
+
 // Leaves the next edx bytes of the source, fewer than 8, at the bottom of rax. It reads a whole
 // word, but nothing beyond their stripe. Clobbers r10.
 .macro fetch_bytes source
@@ -155,6 +164,14 @@ end mask_refresh
     cmovb rcx, rax
 .endm
 
+// Shortens rcx to a run, and takes that from r8. Sets the zero flag if nothing is left. Clobbers rax.
+.macro limit_run
+    mov eax, LONGEST_RUN
+    cmp rax, rcx
+    cmovb rcx, rax
+    sub r8, rcx
+.endm
+
 .macro probe_either address
     mov r10, \address
     mov rax, MASK_BASE
@@ -191,9 +208,11 @@ function mask_copy_up
     lea rax, [rax + 1]
     cmovb rcx, rax
     if_shared .Lshared_run
-    sub r8, rcx
+    limit_run
     jz run
     call run
+.Lrun_ended:
+    call admit_signals
     jmp .Lnext_run
 .Lcopied:
     ret
@@ -226,20 +245,29 @@ function mask_copy_up
     inc rsi
     unlock
     cmp rax, r10
-    je .Lnext_run
+    je .Lunlocked
     inc dword ptr [rax]
-    jmp .Lnext_run
+.Lunlocked:
+    test r8, r8
+    jnz .Lrun_ended
+    ret
 end mask_copy_up
 
 // Fills rcx bytes of masked memory, each word with r11. Clobbers what a copy does, but for r11.
 function mask_fill_up
     jrcxz .Lfilled
+    mov r8, rcx
     if_shared .Lshared_fill
-    jmp run_from_pattern
+    limit_run
+    jz run_from_pattern
+    call run_from_pattern
+.Lfill_more:
+    call admit_signals
+    mov rcx, r8
+    jmp mask_fill_up
 .Lfilled:
     ret
 .Lshared_fill:
-    mov r8, rcx
     limit_to_stripe edi
     sub r8, rcx
     probe rdi
@@ -254,8 +282,7 @@ function mask_fill_up
     lea rax, [rdi - 1]
     find_lock rax
     unlock
-    mov rcx, r8
-    jmp mask_fill_up
+    jmp .Lfill_more
 end mask_fill_up
 
 .macro park

@@ -3,6 +3,9 @@
 // are written in assembly and save none either.
 #include "shares.inc"
 
+// A signal may arrive anywhere between the helpers that they call.
+    .text
+
 .macro unless_masked name, first, second
     .ifb \second
     test \first, \first

@@ -37,7 +37,7 @@ static size_t draw_near(size_t other, size_t size) {
 }
 
 static size_t draw_size(void) {
-    return draw() % (draw() % 4 ? 40 : 700);
+    return draw() % (draw() % 4 ? 40 : draw() % 8 ? 700 : 2500);
 }
 
 static struct machine draw_machine(void) {
