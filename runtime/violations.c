@@ -88,7 +88,23 @@ static void describe(const struct fault *fault, char *text, size_t size) {
              sealed.tables->domain, domain_names[fault->domain]);
 }
 
+// A helper or a stand-in works for an instruction of masked code, so that one is named instead.
+static const struct fault *blame_masked_code(const struct fault *fault, struct fault *blamed) {
+    if (!IS_MASKED || !is_within(sealed.own_code.start, sealed.own_code.size, fault->calls[0]))
+        return fault;
+    *blamed = *fault;
+    if (!sealed.log_name)
+        violation_find_calls(blamed);
+    if (blamed->call_count < 2 || origin_of(blamed->calls[1]) == blamed->calls[1])
+        return fault;
+    memmove(blamed->calls, blamed->calls + 1, --blamed->call_count * sizeof *blamed->calls);
+    blamed->calls[0]--;
+    return blamed;
+}
+
 void violation_stop(const struct fault *fault) {
+    struct fault blamed;
+    fault = blame_masked_code(fault, &blamed);
     char text[512];
     describe(fault, text, sizeof text);
     stop_running("violation: %s", text);
@@ -199,6 +215,8 @@ static bool is_still_open(void) {
 
 // One write to a file opened for appending does not mix with those of other threads or processes.
 void violation_log(const struct fault *fault, bool admitted) {
+    struct fault blamed;
+    fault = blame_masked_code(fault, &blamed);
     if (!is_new(fault))
         return;
     struct record record = {0};

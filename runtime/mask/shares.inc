@@ -29,8 +29,8 @@ function \name
 
 .macro take_pad
     vmovdqu xmm15, fs:[MASK_PAD_16]
-    vaesenc xmm14, xmm15, fs:[MASK_PAD_KEY]
-    vmovdqu fs:[MASK_PAD_16], xmm14
+    vaesenc xmm15, xmm15, fs:[MASK_PAD_KEY]
+    vmovdqu fs:[MASK_PAD_16], xmm15
 .endm
 
 .macro first_mask
