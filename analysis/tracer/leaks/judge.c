@@ -37,7 +37,8 @@ static enum memory memory_at(const struct task *task, uintptr_t address) {
     const struct object *object = layout_object(LEVEL_BLOCK, address);
     if (object && object->holder && object->holder->kind != HOLDER_ENVIRONMENT)
         return object->image ? IN_THREAD_LOCAL : IN_HEAP;
-    if (config_image_at(address))
+    object = layout_object(LEVEL_MAPPING, address);
+    if (object && object->image)
         return IN_GLOBAL;
     return address - (task->stack_pointer - STACK_MARGIN) < LARGEST_FRAME ? IN_STACK : IN_OTHER;
 }

@@ -29,9 +29,12 @@ static void add_secret(struct object *object) {
     object->highest_secret = object->end;
 }
 
-static void add_named_variables(enum source_kind kind, struct object whole) {
+// Those of an image's variables whose offsets lie from `low` up to `high`.
+static void add_named_variables(enum source_kind kind, struct object whole, uint64_t low,
+                                uint64_t high) {
     EACH_SOURCE(source) {
-        if (source->kind != kind || source->numbers[0] != whole.image)
+        if (source->kind != kind || source->numbers[0] != whole.image || source->numbers[1] < low ||
+            source->numbers[1] >= high)
             continue;
         whole.start = whole.base + source->numbers[1];
         whole.end = whole.start + source->numbers[2];
@@ -106,7 +109,7 @@ void process_image_loaded(struct task *task, const module_data_t *module) {
     part.is_read_only = false;
     if (part.start < part.end)
         layout_add(LEVEL_MAPPING, part);
-    add_named_variables(SOURCE_VARIABLE, part);
+    add_named_variables(SOURCE_VARIABLE, part, 0, UINT64_MAX);
     if (settings.checks_leaks && image->role != ROLE_SYSTEM)
         note_initial_values(task, image);
 }
@@ -114,6 +117,26 @@ void process_image_loaded(struct task *task, const module_data_t *module) {
 void process_image_unloaded(const module_data_t *module) {
     layout_remove(LEVEL_MAPPING, (uintptr_t)module->start, (uintptr_t)module->end);
     config_image_unloaded(module);
+}
+
+void process_find_masked_variables(void) {
+    for (struct shares **link = &settings.shares; *link;) {
+        const struct shares *shares = *link;
+        const struct image *image = &config.images[shares->image];
+        uintptr_t alias = image->start ? load(image->bias + shares->slot) : 0;
+        if (config_real(alias) == alias) {
+            link = &(*link)->next;
+            continue;
+        }
+        *link = shares->next;
+        struct object pages = {.start = config_real(alias),
+                               .end = config_real(alias) + shares->end - shares->start,
+                               .holder = HOLDER(HOLDER_GLOBAL, fact_place(shares->image, 0)),
+                               .base = config_real(alias) - shares->start,
+                               .image = shares->image};
+        layout_add(LEVEL_MAPPING, pages);
+        add_named_variables(SOURCE_VARIABLE, pages, shares->start, shares->end);
+    }
 }
 
 static struct source *source_of_variable(const char *text, size_t length) {
@@ -196,7 +219,7 @@ void process_find_thread_locals(struct task *task) {
                                .image = image};
         task->thread_locals[image] = start;
         layout_add(LEVEL_BLOCK, block);
-        add_named_variables(SOURCE_THREAD_LOCAL, block);
+        add_named_variables(SOURCE_THREAD_LOCAL, block, 0, UINT64_MAX);
     }
 }
 

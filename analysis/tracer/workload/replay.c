@@ -166,6 +166,8 @@ void observer_replay(struct thread *thread, const uint64_t *faulted) {
         process_start_thread(task, record[1]);
     if (!task->knows_thread_locals)
         process_find_thread_locals(task);
+    if (settings.shares)
+        process_find_masked_variables();
     while (record < end) {
         struct code *code = (struct code *)record[0];
         const uint64_t *next = record + code->record_size;

@@ -36,6 +36,16 @@ static void read_span(struct fields *fields, struct span **list) {
     *list = span;
 }
 
+static void read_shares(struct fields *fields) {
+    struct shares *shares = store_take(sizeof *shares);
+    shares->image = config_number(fields) % MOST_IMAGES;
+    shares->start = config_number(fields);
+    shares->end = config_number(fields);
+    shares->slot = config_number(fields);
+    shares->next = settings.shares;
+    settings.shares = shares;
+}
+
 static struct image_settings *read_image(struct fields *fields) {
     return &settings.images[config_number(fields) % MOST_IMAGES];
 }
@@ -50,6 +60,8 @@ bool observer_configure(const char *kind, struct fields *fields) {
     } else if (!strcmp(kind, "copies")) {
         read_span(fields, &read_image(fields)->copies);
         settings.is_masked = true;
+    } else if (!strcmp(kind, "shares")) {
+        read_shares(fields);
     } else if (!strcmp(kind, "leaks")) {
         settings.checks_leaks = true;
         settings.runtime = config_number(fields);

@@ -38,7 +38,17 @@ struct image_settings {
     uint64_t thread_local_size;
 };
 
+// Pages of variables that move to masked memory at start-up, when `slot` gets their alias.
+struct shares {
+    unsigned image;
+    uint64_t start;
+    uint64_t end;
+    uint64_t slot;
+    struct shares *next;
+};
+
 struct settings {
+    struct shares *shares; // Those that have not moved yet.
     struct source *sources;
     struct source *system_names; // How the names of the C library's files start.
     struct image_settings images[MOST_IMAGES];

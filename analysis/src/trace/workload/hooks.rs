@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use harden_cfg::Cfg;
 use harden_elf::{Vaddr, abi, printable};
 
+use super::hardened::moved_offset;
 use super::images::Images;
 use super::sources::{Entries, Kind};
 use super::spec::{Origin, Spec};
@@ -216,11 +217,9 @@ impl Hooks<'_> {
             } else {
                 Kind::Variable
             };
-            entries.add(
-                kind,
-                [at.member() as u64 + 1, at.address().0, symbol.size],
-                "",
-            );
+            let file = &self.images.0[at.member()];
+            let offset = moved_offset(file.image, file.running, is_local, at.address().0);
+            entries.add(kind, [at.member() as u64 + 1, offset, symbol.size], "");
         }
         Ok(())
     }

@@ -41,7 +41,8 @@ pub struct Known<'a> {
     pub path: PathBuf,
     pub role: u64,
     pub is_module: bool,
-    /// Those of the file at `path`, which may be an output made of `image`.
+    /// The file at `path`: `image`, or an output made of it.
+    pub running: &'a Image,
     pub copies: Copies,
 }
 
@@ -101,6 +102,7 @@ impl<'a> Images<'a> {
                         role(target, image)
                     },
                     is_module: index >= at_start,
+                    running: image,
                     copies: Copies::default(),
                 });
             }
@@ -118,6 +120,7 @@ impl<'a> Images<'a> {
             let program = (index == 0).then_some(&output.program);
             if let Some(image) = program.or(bundled.map(|file| &file.1)) {
                 (known.path, known.copies) = (real(image)?, Copies::of(image)?);
+                known.running = image;
             }
         }
         let Some(image) = &output.runtime else {
@@ -128,6 +131,7 @@ impl<'a> Images<'a> {
             path: real(image)?,
             role: ROLE_SYSTEM,
             is_module: false,
+            running: image,
             copies: Copies::default(),
         };
         // It is loaded first.
@@ -158,7 +162,11 @@ impl<'a> Images<'a> {
             if !copies.is_empty() {
                 out.entry("copies", &[number, copies.start, copies.end], None);
             }
-            let block = known.image.segment(abi::PT_TLS);
+            for variables in &known.copies.variables {
+                let [start, size, slot] = variables.map(u64::from);
+                out.entry("shares", &[number, start, start + size, slot], None);
+            }
+            let block = known.running.segment(abi::PT_TLS);
             if let Some(block) = block.filter(|block| block.mem_size > 0 && !known.is_module) {
                 thread_local_id += 1;
                 out.entry(
