@@ -8,6 +8,7 @@
 #include "capture.h"
 #include "hardened.h"
 #include "judge.h"
+#include "steering.h"
 
 enum { MOST_CAPTURED = 2 * 32 + 5 * BLOCK_SIZE, LARGEST_ENTRY = 4 };
 
@@ -175,7 +176,7 @@ static void run_call(const struct run *run) {
 void follow_block(struct task *task, const struct code *code, const uint64_t *record,
                   unsigned count) {
     const struct block *block = code->block;
-    unsigned steered = branches_enter(&task->thread, block);
+    unsigned steered = steering_enter(task, code);
     struct run run = {.task = task, .addresses = record + RECORD_HEADER};
     task->code = code;
     task->stack_pointer = record[1];
@@ -194,7 +195,7 @@ void follow_block(struct task *task, const struct code *code, const uint64_t *re
         run.addresses += run.flow->recorded;
         task->next_value += run.detail->captured_size + BLOCK_SIZE * run.detail->stored_blocks;
     }
-    branches_leave(&task->thread, block);
+    steering_leave(task, code);
 }
 
 void follow_end_batch(struct task *task) {

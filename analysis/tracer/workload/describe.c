@@ -1,5 +1,6 @@
 // What the tracer of workloads wants to know of instructions and blocks, beyond `flow.c`.
 #include "../leaks/capture.h"
+#include "../leaks/steering.h"
 #include "../observer.h"
 #include "compile.h"
 #include "settings.h"
@@ -221,5 +222,6 @@ void observer_instrument(void *context, instrlist_t *instructions, void *observe
     if (!settings.checks_leaks)
         return;
     code->details = store_take(code->block->flow_count * sizeof *code->details);
+    steering_prepare(code);
     capture_block(context, instructions, code->block, code->details);
 }

@@ -58,7 +58,10 @@ bool observer_configure(const char *kind, struct fields *fields) {
     } else if (!strcmp(kind, "picked")) {
         read_span(fields, &read_image(fields)->picked);
     } else if (!strcmp(kind, "copies")) {
-        read_span(fields, &read_image(fields)->copies);
+        struct image_settings *image = read_image(fields);
+        read_span(fields, &image->copies);
+        image->origins = config_number(fields);
+        image->origin_count = config_number(fields);
         settings.is_masked = true;
     } else if (!strcmp(kind, "shares")) {
         read_shares(fields);

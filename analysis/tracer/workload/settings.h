@@ -32,8 +32,10 @@ struct image_settings {
         struct span *next;
     } * stubs;           // The PLT. NULL if the file does not say where that is.
     struct span *picked; // Slots that an IFUNC fills.
-    struct span *copies; // Masked code.
-    bool is_static;      // Then nothing but an IFUNC gives it a PLT.
+    struct span *copies; // Masked code, and its table of `mask_origin`.
+    uint64_t origins;
+    uint64_t origin_count;
+    bool is_static; // Then nothing but an IFUNC gives it a PLT.
     uint64_t thread_local_id;
     uint64_t thread_local_size;
 };

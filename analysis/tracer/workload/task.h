@@ -82,7 +82,8 @@ struct code {
     // The registers that it computes with or stores before it has written them.
     struct operand taken[MOST_TAKEN];
     uint8_t taken_count;
-    struct detail *details; // For each flow, while leaks are checked.
+    struct detail *details;            // For each flow, while leaks are checked.
+    struct instruction *original_last; // What `last` stands for, if it is masked.
 };
 
 // A call that has not returned. The first of a thread stands for no call.

@@ -22,6 +22,8 @@ pub struct Hardened {
 #[derive(Default)]
 pub struct Copies {
     pub code: Range<u64>,
+    /// The address and the length of `origins`.
+    pub origin_table: [u64; 2],
     entries: Vec<[u32; 3]>,
     origins: Vec<[u32; 2]>,
     /// The start and size of masked variables, and the word that gets their alias.
@@ -80,6 +82,7 @@ impl Copies {
             let [_, _, code, size, tables @ ..] = rows::<10>(image, at, 1)?[0];
             Some(Self {
                 code: code.into()..u64::from(code) + u64::from(size),
+                origin_table: [tables[2].into(), tables[3].into()],
                 entries: rows(image, tables[0].into(), tables[1])?,
                 origins: rows(image, tables[2].into(), tables[3])?,
                 variables: rows(image, tables[4].into(), tables[5])?,

@@ -160,7 +160,12 @@ impl<'a> Images<'a> {
             write_linkage(out, number, known.image);
             let copies = &known.copies.code;
             if !copies.is_empty() {
-                out.entry("copies", &[number, copies.start, copies.end], None);
+                let [origins, count] = known.copies.origin_table;
+                out.entry(
+                    "copies",
+                    &[number, copies.start, copies.end, origins, count],
+                    None,
+                );
             }
             for variables in &known.copies.variables {
                 let [start, size, slot] = variables.map(u64::from);
