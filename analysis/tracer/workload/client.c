@@ -66,6 +66,8 @@ static void on_thread_start(void *context) {
         task = store_reserve(sizeof *task);
         task->thread.records = store_reserve(BUFFER_WORDS * sizeof *task->thread.records);
         task->stack = store_reserve((MOST_FRAMES + 1) * sizeof *task->stack);
+        task->derived_bytes = ~(TAG_COPY * EACH_BYTE);
+        task->implicit_bytes = ~(DIRECT_TAGS * EACH_BYTE);
         task->next = tasks;
         tasks = task;
     }

@@ -6,27 +6,19 @@
 #include "../branches.h"
 #include "../special.h"
 #include "../words.h"
-#include "emit.h"
+#include "carry.h"
 #include "memory.h"
 #include "settings.h"
 #include "values.h"
 
-// What the compiled code keeps in registers. The tags that it moves pass through AX.
-#define TASK BX
+// What else the compiled code keeps in registers.
 #define ADDRESSES BP
 #define MEMOS R12
-#define FIRST_TAGS R13   // Where the tags of a memory operand lie. R14 is for a second one.
-#define DERIVED_TAGS R15 // In each byte, all but that of a copy.
-#define INDEX_TAGS R8
-#define IMPLICIT_TAGS R9 // What flags and branches add to each byte.
+#define FIRST_TAGS R13 // Where the tags of a memory operand lie. R14 is for a second one.
 
-#define IN_TASK(field) TASK, offsetof(struct task, field)
 #define IN_MEMO(operand, field) MEMOS, (operand)->memo + offsetof(struct memo, field)
 
 enum { CHUNK = 4 << 20, LONGEST_FLOW = 3072, MEMORY_OPERANDS = 2 };
-
-static struct output hot_output, cold_output;
-static struct output *const hot = &hot_output, *const cold = &cold_output;
 
 struct memory_operand {
     struct access *access;
@@ -123,13 +115,6 @@ static void note_stored_line(const struct memory_operand *operand) {
     emit_jump(cold, ALWAYS, hot->next);
 }
 
-static uint64_t picked_tags(uint64_t index, const struct memo *memo) {
-    uint64_t direct = index & DIRECT_TAGS * EACH_BYTE;
-    if (direct && !(direct & memo->plain_index))
-        return TAG_SECRET * EACH_BYTE;
-    return index & PICKING_TAGS * EACH_BYTE ? TAG_STEERED * EACH_BYTE : 0;
-}
-
 // An entry picked from a table by a secret index is a secret.
 static void find_index_tags(struct step *step, const struct operand *input) {
     if (input->record == IN_REGISTER || (input->tags == NO_TAGS && input->index == NO_TAGS))
@@ -138,62 +123,7 @@ static void find_index_tags(struct step *step, const struct operand *input) {
     emit_memory(hot, LOAD, 8, INDEX_TAGS, TASK, input->tags);
     if (input->index != NO_TAGS)
         emit_memory(hot, OR, 8, INDEX_TAGS, TASK, input->index);
-    emit_registers(hot, TEST, 8, INDEX_TAGS, INDEX_TAGS);
-    emit_jump(hot, NOT_EQUAL, cold->next);
-    emit_registers(cold, LOAD, 8, DI, INDEX_TAGS);
-    emit_memory(cold, LEA, 8, SI, IN_MEMO(step->indexed, low));
-    emit_call(cold, (void *)picked_tags);
-    emit_registers(cold, LOAD, 8, INDEX_TAGS, AX);
-    emit_jump(cold, ALWAYS, hot->next);
-}
-
-// Gives each byte of a register the derived tags of all.
-static void mix(enum reg reg) {
-    emit_registers(hot, AND, 8, reg, DERIVED_TAGS);
-    uint8_t *untagged = emit_skip(hot, EQUAL);
-    for (unsigned bits = 32; bits >= 8; bits /= 2) {
-        emit_registers(hot, LOAD, 8, CX, reg);
-        emit_rotate(hot, CX, bits);
-        emit_registers(hot, OR, 8, reg, CX);
-    }
-    emit_land(hot, untagged);
-}
-
-// As `tags_chosen` does, for a register that has been mixed.
-static void choose(enum reg reg) {
-    _Static_assert(TAG_CHOSEN == TAG_SECRET << 2, "a shift makes one of the other");
-    emit_constant(hot, CX, TAG_SECRET * EACH_BYTE);
-    emit_registers(hot, AND, 8, CX, reg);
-    emit_registers(hot, XOR, 8, reg, CX);
-    emit_shift_left(hot, CX, 2);
-    emit_registers(hot, OR, 8, reg, CX);
-}
-
-// Returns whether there may be any.
-static bool find_implicit_tags(const struct step *step) {
-    uint32_t flags = step->flow->flags_read;
-    if (flags) {
-        emit_constant(hot, IMPLICIT_TAGS, flags);
-        emit_memory(hot, AND, 4, IMPLICIT_TAGS, TASK, FLAG_TAGS);
-        mix(IMPLICIT_TAGS);
-        choose(IMPLICIT_TAGS);
-    }
-    if (step->is_steered) {
-        emit_constant(hot, CX, TAG_STEERED * EACH_BYTE);
-        emit_registers(hot, flags ? OR : LOAD, 8, IMPLICIT_TAGS, CX);
-    }
-    return flags || step->is_steered;
-}
-
-// From AX, which has been mixed.
-static void write_flags(uint32_t flags) {
-    if (flags == (FLAG_CARRY | FLAG_OVERFLOW | FLAG_OTHERS)) {
-        emit_memory(hot, STORE, 2, AX, TASK, FLAG_TAGS);
-        flags = FLAG_OTHERS;
-    }
-    for (unsigned i = 0; flags; i++, flags >>= 8)
-        if (flags & 1)
-            emit_memory(hot, STORE, 1, AX, TASK, FLAG_TAGS + i);
+    carry_pick(IN_MEMO(step->indexed, plain_index));
 }
 
 // How many bytes of an operand's word at `offset` one instruction can move.
@@ -296,7 +226,7 @@ static void move_tags(struct step *step) {
     }
     for (unsigned i = 0; widest && i < flow->input_count && !step->indexed; i++)
         find_index_tags(step, &flow->inputs[i]);
-    bool is_implicit = find_implicit_tags(step);
+    bool is_implicit = carry_implicit(flow->flags_read, step->is_steered);
     if (flow->kind != FLOW_COPY || !widest || flow->flags_written) {
         bool is_set = false;
         for (unsigned offset = 0; offset < VECTOR_SIZE; offset += 8)
@@ -304,20 +234,20 @@ static void move_tags(struct step *step) {
         if (!widest && !flow->flags_written)
             return;
         if (is_set)
-            mix(AX);
+            carry_mix(AX);
         else
             emit_registers(hot, XOR, 4, AX, AX);
         if (flow->compares)
-            choose(AX);
+            carry_choose(AX);
         if (is_implicit)
             emit_registers(hot, OR, 8, AX, IMPLICIT_TAGS);
-        write_flags(flow->flags_written);
+        carry_to_flags(flow->flags_written);
     }
     for (unsigned offset = 0; offset < widest; offset += 8) {
         if (flow->kind == FLOW_COPY && !gather_word(step, offset, false))
             emit_registers(hot, XOR, 4, AX, AX);
         else if (flow->kind == FLOW_COPY && !(flow->traits & TRAIT_MOVES))
-            emit_registers(hot, AND, 8, AX, DERIVED_TAGS);
+            emit_memory(hot, AND, 8, AX, IN_TASK(derived_bytes));
         if (flow->kind == FLOW_COPY && is_implicit)
             emit_registers(hot, OR, 8, AX, IMPLICIT_TAGS);
         spread_word(step, offset);
@@ -371,7 +301,7 @@ replayer *compile_flows(struct code *code, unsigned count, unsigned steered_coun
     emit_registers(hot, LOAD, 8, TASK, DI);
     emit_registers(hot, LOAD, 8, ADDRESSES, SI);
     emit_registers(hot, LOAD, 8, MEMOS, DX);
-    emit_constant(hot, DERIVED_TAGS, ~(TAG_COPY * EACH_BYTE));
+    emit_constant(hot, SECRET_BYTES, TAG_SECRET * EACH_BYTE);
     unsigned addresses = 0, memos = 0;
     for (const struct flow *flow = code->block->flows; count; count--, flow++) {
         memos += compile_flow(flow, addresses, memos, flow < code->block->flows + steered_count);

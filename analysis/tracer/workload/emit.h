@@ -9,6 +9,7 @@ enum reg { AX, CX, DX, BX, SP, BP, SI, DI, R8, R9, R10, R11, R12, R13, R14, R15 
 enum opcode {
     ADD = 0x03,
     OR = 0x0b,
+    SBB = 0x1b,
     AND = 0x23,
     SUB = 0x2b,
     XOR = 0x33,
@@ -60,6 +61,10 @@ static inline void emit_registers(struct output *out, unsigned opcode, unsigned 
     emit_bytes(out, 0xc0 | reg % 8 << 3 | other % 8, 1);
 }
 
+static inline void emit_negate(struct output *out, enum reg reg) {
+    emit_registers(out, 0xf7, 8, 3, reg);
+}
+
 static inline void emit_shift_right(struct output *out, enum reg reg, unsigned bits) {
     emit_registers(out, 0xc1, 8, 5, reg);
     emit_bytes(out, bits, 1);
@@ -95,16 +100,6 @@ static inline void emit_call(struct output *out, void *function) {
 
 static inline void emit_return(struct output *out) {
     emit_bytes(out, 0xc3, 1);
-}
-
-// Skips a few instructions, up to the call of `emit_land` with the result.
-static inline uint8_t *emit_skip(struct output *out, enum condition condition) {
-    emit_bytes(out, 0x70 | condition, 2);
-    return out->next;
-}
-
-static inline void emit_land(struct output *out, uint8_t *skip) {
-    skip[-1] = out->next - skip;
 }
 
 static inline void emit_jump(struct output *out, enum condition condition, const uint8_t *target) {

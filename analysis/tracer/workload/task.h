@@ -125,6 +125,10 @@ struct task {
     uintptr_t frame_high;
     uintptr_t frame_to_tags;
     uintptr_t frame_floor;
+    // Constants for compiled code. In each byte: all tags but a copy's, and all but the direct
+    // ones.
+    uint64_t derived_bytes;
+    uint64_t implicit_bytes;
     uint64_t stored_lines[STORED_LINES]; // Those that `values.c` already knows of.
 
     uintptr_t stack_pointer;
