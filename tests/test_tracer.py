@@ -129,7 +129,7 @@ def test_a_secret_frame_belongs_to_the_function_that_owns_it(trace):
 
 def test_secret_globals_are_recorded_by_word(trace):
     words = trace.within("secret_globals", "secret_global")
-    assert words == [{"tags": LONG_TERM, "longest_run": 32}] * 4
+    assert words == [{"tags": LONG_TERM, "longest_run": 32, "dependent": True}] * 4
     assert len(trace.profile["secret_globals"]) == 4
 
 
