@@ -7,8 +7,9 @@ use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::graph::{Edge, Graph, Node, Part, Pending};
 use super::imports::Convention;
-use super::outgoing::{Outgoing, Scan};
+use super::outgoing::Outgoing;
 use super::registers::{ARGUMENTS, VECTOR_ARGUMENTS};
+use super::scan::Scan;
 use super::{CallFacts, Registers};
 use crate::StackArguments;
 
@@ -34,7 +35,7 @@ struct Walk<'a> {
     graph: &'a Graph<'a>,
     is_entry: Vec<bool>,
     /// By part.
-    saves_rsp: Vec<bool>,
+    restores_rsp: Vec<bool>,
     /// At the start of each node.
     states: Vec<Option<State>>,
     pending: Pending,
@@ -46,7 +47,7 @@ struct Walk<'a> {
 /// For every call, and every jump out of a function. A local callee is allowed all registers here.
 pub(super) fn solve(graph: &Graph) -> HashMap<Vaddr, CallFacts> {
     let count = graph.nodes.len();
-    let saves_rsp = |part: &Part| {
+    let restores_rsp = |part: &Part| {
         let mut blocks = part.function.blocks.iter();
         blocks.any(|block| {
             block
@@ -57,7 +58,7 @@ pub(super) fn solve(graph: &Graph) -> HashMap<Vaddr, CallFacts> {
     let mut walk = Walk {
         graph,
         is_entry: vec![false; count],
-        saves_rsp: graph.parts.iter().map(saves_rsp).collect(),
+        restores_rsp: graph.parts.iter().map(restores_rsp).collect(),
         states: vec![None; count],
         pending: Pending::new(count),
         takes_words: HashMap::new(),
@@ -93,7 +94,7 @@ impl Walk<'_> {
         let node = &self.graph.nodes[index];
         let (mut state, mut scan) = (
             self.states[index].clone()?,
-            Scan::new(self.saves_rsp[node.part]),
+            Scan::new(self.restores_rsp[node.part]),
         );
         for instruction in node.block.instructions(self.graph.image) {
             state.stack.run(&instruction, &mut scan, &mut self.info);
@@ -147,7 +148,7 @@ impl Walk<'_> {
 
     fn facts(mut self) -> HashMap<Vaddr, CallFacts> {
         let graph = self.graph;
-        let (mut variables, mut calls, mut stacks) = (HashSet::new(), HashMap::new(), Vec::new());
+        let (mut signs, mut calls, mut stacks) = (HashSet::new(), HashMap::new(), Vec::new());
         for (index, node) in graph.nodes.iter().enumerate() {
             let Some((state, scan)) = self.run(index) else {
                 continue;
@@ -159,10 +160,10 @@ impl Walk<'_> {
             if !state.stack.is_empty() && node.call.is_some_and(|call| self.takes_words(call)) {
                 stacks.push((at, state.stack));
             }
-            variables.extend(scan.variables());
+            signs.extend(scan.signs());
         }
         for (at, stack) in stacks {
-            let count = stack.count(|place| variables.contains(&place));
+            let count = stack.count(&signs);
             calls
                 .entry(at)
                 .and_modify(|facts| facts.stack_words = count);

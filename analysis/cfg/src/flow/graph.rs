@@ -9,7 +9,7 @@ use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use super::effect::Effect;
 use super::imports::{Convention, convention};
 use super::{Callee, Registers};
-use crate::{Block, Cfg, Exit, Function, Target};
+use crate::{Block, Cfg, Evidence, Exit, Function, Target};
 
 const R_X86_64_TLSDESC: u32 = 36;
 
@@ -199,6 +199,16 @@ impl<'a> Graph<'a> {
             }
             _ => Edge::Foreign(Convention::Unknown),
         }
+    }
+
+    /// The nodes of a part and of its neighbours that may be the same function. Without unwind
+    /// entries, each label whose address is taken looks like a function of its own.
+    pub fn whole_function(&self, part: usize) -> Range<usize> {
+        let is_label = |part: &&Part| part.function.evidence < Evidence::Unwind;
+        let (before, after) = self.parts.split_at(part + 1);
+        let first = part.saturating_sub(before.iter().rev().take_while(is_label).count());
+        let last = part + after.iter().take_while(is_label).count();
+        self.parts[first].nodes.start..self.parts[last].nodes.end
     }
 
     /// The nodes where a call may arrive.

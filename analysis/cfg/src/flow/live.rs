@@ -149,16 +149,15 @@ impl Solver<'_> {
 
     /// The nodes that an indirect jump may go into, unless it must be a tail call.
     fn dispatched(&self, index: usize) -> Option<std::ops::Range<usize>> {
-        let node = &self.graph.nodes[index];
-        let part = &self.graph.parts[node.part];
-        let has_labels = || {
-            part.function.blocks[1..]
-                .iter()
-                .any(|block| block.entered_indirectly)
-        };
-        (node.block.exit == Exit::Indirect
-            && (self.heights[index].last.rsp != Some(0) || has_labels()))
-        .then(|| part.nodes.clone())
+        let nodes = &self.graph.nodes;
+        if nodes[index].block.exit != Exit::Indirect {
+            return None;
+        }
+        let peers = self.graph.whole_function(nodes[index].part);
+        let has_labels = nodes[peers.clone()][1..]
+            .iter()
+            .any(|peer| peer.block.entered_indirectly);
+        (has_labels || self.heights[index].last.rsp != Some(0)).then_some(peers)
     }
 
     /// From the two points of [`AtEnd`].
@@ -167,10 +166,11 @@ impl Solver<'_> {
             return self.end_by_edges(index);
         };
         // It may arrive at any instruction, or in a `.cold` part that no known edge leads to.
-        let reads =
-            self.graph.parts[self.graph.nodes[index].part].reads | Registers::general(u16::MAX);
-        let any = (peers.map(|peer| self.end_by_edges(peer).0))
-            .fold(Summary::new(reads, Registers::ALL), Summary::or);
+        let mut any = Summary::new(Registers::general(u16::MAX), Registers::ALL);
+        for peer in peers {
+            any = any.or(self.end_by_edges(peer).0);
+            any.reads |= self.graph.parts[self.graph.nodes[peer].part].reads;
+        }
         (any, any)
     }
 
@@ -247,7 +247,8 @@ impl Solver<'_> {
         while let Some(part) = pending.pop() {
             let own = at_returns[part];
             for index in parts[part].nodes.clone() {
-                let jumps = nodes[index].next().map(|next| (next, own));
+                let labels = self.dispatched(index).into_iter().flatten();
+                let jumps = nodes[index].next().chain(labels).map(|next| (next, own));
                 let call = nodes[index]
                     .callee()
                     .map(|callee| (callee, ends[index].1.live(own)));

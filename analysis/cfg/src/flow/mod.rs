@@ -11,6 +11,7 @@ mod imports;
 mod live;
 mod outgoing;
 mod registers;
+mod scan;
 
 use std::collections::HashMap;
 use std::ops::Range;

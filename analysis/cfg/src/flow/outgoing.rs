@@ -1,13 +1,16 @@
 //! Which words at the top of the stack have been written, and so may be arguments of the next call.
 
+use std::collections::HashSet;
+
 use harden_elf::Vaddr;
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
 use super::effect::Effect;
 use super::registers::{CALLEE_SAVED, R10_R11, RAX, RSP};
+use super::scan::{Scan, Sign};
 use super::{Heights, Registers};
 
-const WORD: i64 = 8;
+pub(super) const WORD: i64 = 8;
 const WORDS: usize = u8::MAX as usize;
 /// Before an argument that is aligned to 64 bytes.
 const LONGEST_GAP: usize = 7;
@@ -21,7 +24,15 @@ pub(super) struct Place {
 }
 
 impl Place {
-    fn plus(self, distance: i64) -> Place {
+    /// The start of the word that it is in.
+    pub fn word(self) -> Place {
+        Place {
+            offset: self.offset & -WORD,
+            ..self
+        }
+    }
+
+    pub fn plus(self, distance: i64) -> Place {
         Place {
             offset: self.offset.wrapping_add(distance),
             ..self
@@ -44,45 +55,6 @@ pub(super) struct Outgoing {
     words: Vec<Word>,
     /// Registers that hold no argument, and still have the caller's value. A push only saves them.
     untouched: u16,
-}
-
-#[derive(Clone, Copy)]
-enum Value {
-    Unknown,
-    Number(i64),
-    /// With an index into [`Scan::taken`], unless it is rsp itself.
-    Address(Place, Option<usize>),
-}
-
-/// What is learnt in the course of one block.
-pub(super) struct Scan {
-    values: [Value; 16],
-    /// Addresses put in registers. Compilers also do that to store a structure that is an argument,
-    /// so one is struck out when it is stored through.
-    taken: Vec<Option<Place>>,
-    read: Vec<Place>,
-    /// rsp may be copied only to be put back, which says nothing of the word that it points to.
-    saves_rsp: bool,
-}
-
-impl Scan {
-    pub fn new(saves_rsp: bool) -> Scan {
-        Scan {
-            values: [Value::Unknown; 16],
-            taken: Vec::new(),
-            read: Vec::new(),
-            saves_rsp,
-        }
-    }
-
-    /// The words that the block shows to be the function's own variables.
-    pub fn variables(self) -> impl Iterator<Item = Place> {
-        self.taken.into_iter().flatten().chain(self.read)
-    }
-
-    pub fn is_zero(&self, register: Register) -> bool {
-        matches!(self.values[register.number()], Value::Number(0))
-    }
 }
 
 impl Outgoing {
@@ -120,11 +92,13 @@ impl Outgoing {
     }
 
     /// How many words a call from here may pass.
-    pub fn count(&self, is_variable: impl Fn(Place) -> bool) -> u8 {
+    pub fn count(&self, signs: &HashSet<Sign>) -> u8 {
         let mut count = 0;
         for (index, &word) in self.words.iter().enumerate() {
             let place = self.top.plus(index as i64 * WORD);
-            if index - count > LONGEST_GAP || (word != Word::Pushed && is_variable(place)) {
+            let is_variable = signs.contains(&Sign::Variable(place))
+                || (index > 0 && signs.contains(&Sign::SavedTop(place)));
+            if index - count > LONGEST_GAP || (word != Word::Pushed && is_variable) {
                 break;
             }
             if word != Word::Unwritten {
@@ -147,18 +121,10 @@ impl Outgoing {
         scan: &mut Scan,
         info: &mut InstructionInfoFactory,
     ) {
-        scan.values[Register::RSP.number()] = Value::Address(self.top, None);
+        scan.set_top(self.top);
         self.access(instruction, scan, info);
-        let result = self.result(instruction, scan);
         let changed = Effect::of(instruction, info).makes.general;
-        for (number, value) in scan.values.iter_mut().enumerate() {
-            if changed & 1 << number != 0 {
-                *value = Value::Unknown;
-            }
-        }
-        if let Some((register, value)) = result {
-            scan.values[register.full_register().number()] = value;
-        }
+        scan.run(instruction, changed);
         if changed & RSP != 0 {
             let here = Heights {
                 rsp: Some(0),
@@ -219,7 +185,7 @@ impl Outgoing {
         }
         let is_copy = instruction.op1_kind() == OpKind::MemorySegRSI;
         for used in info.info(instruction).used_memory() {
-            let Value::Address(base, taken) = scan.value(used.base()) else {
+            let Some(base) = scan.place_in(used.base()) else {
                 continue;
             };
             let is_indexed = used.index() != Register::None;
@@ -229,85 +195,16 @@ impl Outgoing {
                 continue;
             }
             match used.access() {
-                OpAccess::Read | OpAccess::CondRead => scan.read.push(Place {
-                    offset: place.offset & -WORD,
-                    ..place
-                }),
+                OpAccess::Read | OpAccess::CondRead => scan.note_read(place),
                 OpAccess::Write | OpAccess::CondWrite
                     if is_copy || !instruction.is_string_instruction() =>
                 {
                     let bytes = scan.bytes(instruction).filter(|_| !is_indexed);
                     self.write(place, bytes.unwrap_or(i64::MAX), Word::Stored);
-                    taken.into_iter().for_each(|index| scan.taken[index] = None);
+                    scan.note_store_through(used.base());
                 }
                 _ => {}
             }
-        }
-    }
-
-    /// The register that gets a value which is worth knowing.
-    fn result(&self, instruction: &Instruction, scan: &mut Scan) -> Option<(Register, Value)> {
-        let (first, second) = (instruction.op0_register(), instruction.op1_register());
-        let constant = instruction
-            .try_immediate(1)
-            .ok()
-            .map(|constant| constant as i64);
-        let (register, source, distance) = match instruction.mnemonic() {
-            _ if instruction.op1_kind() == OpKind::MemorySegRSI => {
-                (Register::RDI, Register::RDI, scan.bytes(instruction)?)
-            }
-            _ if !(first.is_gpr32() || first.is_gpr64()) || first == Register::RSP => return None,
-            Mnemonic::Xor if first == second => return Some((first, Value::Number(0))),
-            Mnemonic::Mov if constant.is_some() => return Some((first, Value::Number(constant?))),
-            Mnemonic::Mov => (first, second, 0),
-            Mnemonic::Add => (first, first, constant?),
-            Mnemonic::Lea if instruction.memory_index() == Register::None => (
-                first,
-                instruction.memory_base(),
-                instruction.memory_displacement64() as i64,
-            ),
-            _ => return None,
-        };
-        let value = match scan.value(source) {
-            Value::Address(place, taken) => {
-                let place = place.plus(distance);
-                let word = Place {
-                    offset: place.offset.wrapping_add(WORD - 1) & -WORD,
-                    ..place
-                };
-                let taken = taken.unwrap_or_else(|| {
-                    scan.taken
-                        .push(Some(word).filter(|_| distance != 0 || !scan.saves_rsp));
-                    scan.taken.len() - 1
-                });
-                match register {
-                    // What is stored through a frame pointer is a variable.
-                    Register::RBP => Value::Unknown,
-                    _ => Value::Address(place, Some(taken)),
-                }
-            }
-            Value::Number(number) => Value::Number(number.wrapping_add(distance)),
-            Value::Unknown => Value::Unknown,
-        };
-        Some((register, value))
-    }
-}
-
-impl Scan {
-    fn value(&self, register: Register) -> Value {
-        match register.is_gpr64() || register.is_gpr32() {
-            true => self.values[register.number()],
-            false => Value::Unknown,
-        }
-    }
-
-    /// How much an instruction stores, with all its repeats.
-    fn bytes(&self, instruction: &Instruction) -> Option<i64> {
-        let size = instruction.memory_size().size() as i64;
-        match (instruction.has_rep_prefix(), self.value(Register::RCX)) {
-            (false, _) => Some(size),
-            (true, Value::Number(count)) => size.checked_mul(count),
-            (true, _) => None,
         }
     }
 }
