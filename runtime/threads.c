@@ -135,6 +135,8 @@ static void *start_outside(void *allocated) {
 
 // Redirects a thread that is being created inside the domain. Returns false if out of memory.
 static bool close_on_start(struct start *start) {
+    if (IS_MASKED)
+        mask_share();
     if (!thread.level)
         return true;
     struct start *allocated = malloc(sizeof *allocated);

@@ -75,7 +75,7 @@ def test_the_c_library_and_the_kernel_get_the_right_bytes(uses, caller, use):
 
 @each_caller
 def test_threads_share_words_and_locks(uses, caller):
-    stock, hardened = compare(uses, caller, USE="threads", THREADS="1")
+    stock, hardened = compare(uses, caller, USE="threads")
     assert hardened == stock == {"atomic": 8000, "guarded": 8000, "bits": 0}
 
 
@@ -101,4 +101,4 @@ def test_masked_memory_is_closed_outside_the_domain(uses):
     assert uses.stock.facts("outside", USE="closed")["refused"] == 0
     outcome = uses.hardened.run("outside", USE="closed")
     assert (outcome.status, outcome.facts) == (-signal.SIGABRT, {"masked": 1, "refused": 1})
-    assert re.search(r"violation: the instruction at uses_main\+0x\w+ read .* heap", outcome.errors)
+    assert re.search(r"violation: the instruction at uses_main\+0x\w+ read .* stack", outcome.errors)

@@ -66,7 +66,7 @@ static inline bool mask_keys_open(uint32_t keys, enum domain domain) {
 uintptr_t mask_alias_of(uintptr_t address);
 
 // rights.c
-enum domain mask_domain_of(uintptr_t address); // A real one.
+enum domain mask_domain_of(uintptr_t address); // Of either share.
 bool mask_is_open(enum domain domain);
 // The alias of masked memory that this thread has open, or else NULL.
 char *mask_open_alias(const void *address);

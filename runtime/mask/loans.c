@@ -154,6 +154,7 @@ static long lend_argument(struct call *call, struct shape shape, void *bytes) {
     size_t unit, count;
     if (!alias || !extent_of(shape, call->given, (void *)alias, &unit, &count))
         return (long)bytes;
+    mask_thread_ready();
     if (shape.use == PAGED)
         return lend_pages(alias, shape, call->lent);
     if (shape.use >= KEPT)

@@ -2,7 +2,7 @@
 // bytes that its arguments name, and what it writes to them is masked when it returns.
 #pragma once
 
-#include "access.h"
+#include "mask.h"
 
 #include <stdarg.h>
 

@@ -1,8 +1,8 @@
 // Which domain masked memory belongs to, and whether this thread has it open.
 #include "../heap.h"
-#include "access.h"
 
 enum domain mask_domain_of(uintptr_t address) {
+    address = (uintptr_t)planes_data_share((void *)address);
     if (heap_holds((void *)address))
         return heap_domain_of((void *)address);
     return is_on_protected_stack(address) ? any_stack_at(address) : CONNECTION;
@@ -16,5 +16,8 @@ bool mask_is_open(enum domain domain) {
 
 char *mask_open_alias(const void *address) {
     uintptr_t alias = mask_alias_of((uintptr_t)address);
-    return alias && mask_is_open(mask_domain_of(alias + MASK_BASE)) ? (char *)alias : NULL;
+    if (!alias || !mask_is_open(mask_domain_of(alias + MASK_BASE)))
+        return NULL;
+    mask_thread_ready();
+    return (char *)alias;
 }

@@ -28,7 +28,7 @@ uintptr_t mask_alias_of(uintptr_t address) {
     void *real = real_of((void *)address);
     bool is_masked = heap_holds(real) || is_on_protected_stack((uintptr_t)real) ||
                      mask_variable_home(address) != address;
-    return is_masked ? address : 0;
+    return is_masked && !((uintptr_t)real & STRIPE) ? address : 0;
 }
 
 // As the dynamic linker left it.

@@ -43,6 +43,7 @@ static struct proxy *join_proxy(const int *control) {
 }
 
 int mask_once(int *control, void (*start)(void)) {
+    mask_thread_ready();
     if (is_done(control))
         return 0;
     pthread_mutex_lock(&proxies_lock);

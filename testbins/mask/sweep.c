@@ -48,6 +48,9 @@ uintptr_t mask_alias_of(uintptr_t address) {
     return is_within(masked, AREA, address) ? address : 0;
 }
 
+void mask_thread_ready(void) {
+}
+
 enum domain mask_domain_of(uintptr_t address) {
     (void)address;
     return CONNECTION;

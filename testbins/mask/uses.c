@@ -49,7 +49,6 @@ struct area {
     pthread_barrier_t barrier;
     sem_t semaphore;
 };
-_Static_assert(sizeof(struct area) <= AREA_SIZE, "uses.h");
 
 static void report(const char *name, long value) {
     printf("%s=%ld\n", name, value);
@@ -85,8 +84,8 @@ static void kernel(struct area *area) {
     REQUIRE(recvmmsg(area->ends[1], area->many, 2, MSG_DONTWAIT, NULL) == 1);
     report_text("many", area->large, area->many[0].msg_len + 20);
     area->length = 100;
-    REQUIRE(!getsockopt(area->ends[0], SOL_SOCKET, SO_TYPE, &area->number, &area->length));
-    REQUIRE(area->number == SOCK_STREAM && area->length == sizeof(int));
+    REQUIRE(!getsockopt(area->ends[0], SOL_SOCKET, SO_TYPE, area->text, &area->length));
+    REQUIRE(area->text[0] == SOCK_STREAM && area->length == sizeof(int));
     strcpy(area->text, "key");
     REQUIRE(!stat(area->text, &area->status) && area->status.st_size == TOY_KEY_SIZE);
     REQUIRE(getcwd(area->text, sizeof area->text) == area->text && !chdir(area->text));
@@ -252,6 +251,13 @@ static void threads(struct area *area, int number) {
 }
 
 #ifdef IN_LIBRARY
+void with_area(void (*function)(void *area)) {
+    struct area area;
+    for (size_t i = 0; i < sizeof area; i++)
+        ((char *)&area)[i] = (char)(i % 251 + 1);
+    function(&area);
+}
+
 void use_in_library(const char *name, void *area, int number) {
 #else
 void use_in_program(const char *name, void *area, int number) {

@@ -1,34 +1,44 @@
 // Built with: cc @compile_flags.txt uses_main.c uses.c probe.c libtoy.so
-// Runs the use that $USE names, in the library or in a callback, and prints what it finds.
+// Runs the use that $USE names: in the library, in a callback, or outside the domain.
 #include "uses.h"
 
 #include <pthread.h>
+#include <string.h>
 
 static void *area;
-static runner *run;
-static __thread int number;
+static __thread int number = -1;
+static void (*run)(void);
 
-static void called_back(const void *copy) {
-    (void)copy;
+static void in_library(void) {
+    use_in_library(getenv("USE"), area, number);
+}
+
+static void in_program(void) {
     use_in_program(getenv("USE"), area, number);
 }
 
-static void in_callback(const char *name, void *memory, int thread) {
-    (void)name, (void)memory;
-    number = thread;
-    toy_call(key, called_back);
+static void called_back(void *other_area) {
+    (void)other_area;
+    in_program();
+}
+
+static void in_callback(void) {
+    with_area(called_back);
 }
 
 static void *run_thread(void *thread) {
-    run(getenv("USE"), area, (int)(long)thread);
+    number = (int)(long)thread;
+    run();
     return NULL;
 }
 
-static void run_all(void) {
-    area = toy_expand(key, AREA_SIZE);
+static void run_all(void *given) {
+    area = given;
     fact("masked", (long)area < 0);
-    run_thread((void *)-1L);
-    if (!getenv("THREADS"))
+    if (run == in_program)
+        run_in_thread(run_thread);
+    run();
+    if (strcmp(getenv("USE"), "threads") != 0)
         return;
     pthread_t threads[THREADS];
     for (long i = 0; i < THREADS; i++)
@@ -39,18 +49,18 @@ static void run_all(void) {
 }
 
 static void library(void) {
-    run = use_in_library;
-    run_all();
+    run = in_library;
+    with_area(run_all);
 }
 
 static void callback(void) {
     run = in_callback;
-    run_all();
+    with_area(run_all);
 }
 
 static void outside(void) {
-    run = use_in_program;
-    run_all();
+    run = in_program;
+    with_area(run_all);
 }
 
 const struct test_case cases[] = {
