@@ -10,7 +10,8 @@ from tests.support.processes import run
 from tests.support.product import ROOT
 from tests.support.testbins import SOURCES, Toy, build
 
-HELPERS = ("helpers.S", "copies.S", "strings.S", "locks.c", "stand_ins.c", "../kernel_call.S")
+HELPERS = ("helpers.S", "runs.S", "copies.S", "strings.S", "locks.c", "stand_ins.c")
+HELPERS += ("../kernel_call.S",)
 EMULATION = ("foreign.c", "decode.c", "sizes.c", "step.c", "plain.c")
 EMULATION += ("emulate_general.c", "emulate_vector.c", "emulate_string.c")
 
@@ -101,4 +102,6 @@ def test_masked_memory_is_closed_outside_the_domain(uses):
     assert uses.stock.facts("outside", USE="closed")["refused"] == 0
     outcome = uses.hardened.run("outside", USE="closed")
     assert (outcome.status, outcome.facts) == (-signal.SIGABRT, {"masked": 1, "refused": 1})
-    assert re.search(r"violation: the instruction at uses_main\+0x\w+ read .* stack", outcome.errors)
+    assert re.search(
+        r"violation: the instruction at uses_main\+0x\w+ read .* stack", outcome.errors
+    )

@@ -30,7 +30,8 @@ extern void *const mask_helper_links[], *const mask_helper_links_end[];
 
 // Calls a helper from one of the tables on up to eight bytes, and returns what a load has read.
 static inline uint64_t mask_access(unsigned link, uintptr_t alias, size_t size, uint64_t value) {
-    void *helper = mask_helper_links[(link - MASK_LINK_COPY) / sizeof helper + __builtin_ctzl(size)];
+    void *helper =
+        mask_helper_links[(link - MASK_LINK_COPY) / sizeof helper + __builtin_ctzl(size)];
     register uintptr_t address __asm__("r11") = alias;
     __asm__ volatile("vmovq %[value], %%xmm15\n"
                      "lea -128(%%rsp), %%rsp\n"
@@ -42,7 +43,7 @@ static inline uint64_t mask_access(unsigned link, uintptr_t alias, size_t size, 
     return value;
 }
 
-// copies.S. Gives an aligned word a new mask. The caller holds its lock.
+// runs.S. Gives an aligned word a new mask. The caller holds its lock.
 void mask_refresh(uintptr_t alias);
 
 // plain.c
@@ -75,7 +76,8 @@ char *mask_open_alias(const void *address);
 void mask_locks_start(void);
 // From now on, there may be more threads than one.
 void mask_share(void);
-// Keeps other threads from up to a page of bytes. No helper and no signal handler may run meanwhile.
+// Keeps other threads from up to a page of bytes. No helper and no signal handler may run
+// meanwhile.
 void mask_lock(uintptr_t alias, size_t size);
 void mask_unlock(uintptr_t alias, size_t size);
 // Blocks all but those that faults need, and returns the mask to restore.

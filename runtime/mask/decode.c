@@ -76,6 +76,7 @@ static unsigned read_map(struct instruction *instruction, struct reader *reader)
 static size_t immediate_size(const struct instruction *instruction) {
     size_t full = instruction->width == 2 ? 2 : 4;
     bool is_test = instruction->reg % 8 < 2;
+    // clang-format off
     switch (instruction->opcode) {
     case 0x69: case 0x81: case 0xc7:
         return full;
@@ -87,6 +88,7 @@ static size_t immediate_size(const struct instruction *instruction) {
     default:
         return 0;
     }
+    // clang-format on
 }
 
 static uintptr_t value_of(const struct instruction *instruction, unsigned number) {

@@ -15,7 +15,8 @@ static char *side(const struct instruction *instruction, struct signal_frame *fr
     uintptr_t alias = mask_alias_of(address);
     if (!alias && (intptr_t)address < 0)
         violation_stop_masked(*instruction_pointer(instruction), "its other address is not valid");
-    // Both keys are open here, so a side that is not masked must not reach beyond what the other may.
+    // Both keys are open here, so a side that is not masked must not reach beyond what the other
+    // may.
     if (alias || mask_domain_of(address) == LONG_TERM)
         faults_judge(frame, alias ? alias + MASK_BASE : address, writes);
     return (char *)(alias ? alias : address);

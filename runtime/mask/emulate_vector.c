@@ -102,8 +102,8 @@ bool emulate_vector(const struct instruction *instruction, uintptr_t alias) {
         mask_memmove(form <= INSERT ? part : operand.bytes, (void *)alias, size);
     for (size_t i = 0; form > INSERT && i < size; i++) {
         uint8_t left = value.bytes[i], right = operand.bytes[i];
-        value.bytes[i] = form == EQUAL_BYTES ? -(left == right)
-                                             : left ^ ((left ^ right) & -(right < left));
+        value.bytes[i] =
+            form == EQUAL_BYTES ? -(left == right) : left ^ ((left ^ right) & -(right < left));
     }
     if (form != STORE)
         set(instruction, &value);

@@ -39,9 +39,9 @@ static size_t command_size(int command) {
 }
 
 static size_t option_size(int option) {
-    return option == PR_SET_NAME || option == PR_GET_NAME                    ? THREAD_NAME_SIZE
+    return option == PR_SET_NAME || option == PR_GET_NAME                   ? THREAD_NAME_SIZE
            : option == PR_GET_PDEATHSIG || option == PR_GET_CHILD_SUBREAPER ? sizeof(int)
-                                                                             : 0;
+                                                                            : 0;
 }
 
 static long length_at(const socklen_t *pointer) {

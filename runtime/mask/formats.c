@@ -60,13 +60,15 @@ static void move_string(struct lender *lender, struct transfer *transfer, long p
     char **text = (char **)move_general(transfer);
     if (!mask_open_alias(*text))
         return;
-    size_t length = mask_strnlen(mask_open_alias(*text), precision < 0 ? SIZE_MAX : (size_t)precision);
+    size_t length =
+        mask_strnlen(mask_open_alias(*text), precision < 0 ? SIZE_MAX : (size_t)precision);
     *text = lend(lender, *text, length + (length != (size_t)precision), READ);
 }
 
-// Returns the conversion's end, or NULL for one that is left to faults: one with numbered arguments,
-// with wide strings, that writes, or that the program has added.
-static const char *move_conversion(struct lender *lender, struct transfer *transfer, const char *at) {
+// Returns the conversion's end, or NULL for one that is left to faults: one with numbered
+// arguments, with wide strings, that writes, or that the program has added.
+static const char *move_conversion(struct lender *lender, struct transfer *transfer,
+                                   const char *at) {
     enum { MOST_WORDS = 5 };
     if (transfer->end - transfer->to < MOST_WORDS)
         return NULL;
@@ -92,14 +94,16 @@ static const char *move_conversion(struct lender *lender, struct transfer *trans
 bool lend_format(struct lender *lender, const char **format, va_list given, va_list lent) {
     enum { WORDS = 64 };
     const char *alias = mask_open_alias(*format);
-    const char *plain = alias ? lend(lender, (char *)*format, mask_strlen(alias) + 1, READ) : *format;
+    const char *plain =
+        alias ? lend(lender, (char *)*format, mask_strlen(alias) + 1, READ) : *format;
     uint64_t *words = lend_scratch(lender, WORDS * sizeof *words);
     struct transfer transfer = {.to = words, .end = words + WORDS};
     mask_memmove(&transfer.from, given, sizeof transfer.from);
     for (const char *at = plain; (at = strchr(at, '%'));)
         if (!(at = move_conversion(lender, &transfer, at + 1)))
             return false;
-    memcpy(lent, &(struct list){GENERAL_AREA, VECTOR_AREA, (char *)words, NULL}, sizeof(struct list));
+    memcpy(lent, &(struct list){GENERAL_AREA, VECTOR_AREA, (char *)words, NULL},
+           sizeof(struct list));
     *format = plain;
     return true;
 }

@@ -1,7 +1,7 @@
 // The helpers of `layout.h` that load and store one value.
 //
-// A store rewrites each aligned word that it touches. The value is shuffled to its place in a window
-// of one or two words, and blended with what the window held.
+// A store rewrites each aligned word that it touches. The value is shuffled to its place in a
+// window of one or two words, and blended with what the window held.
 #include "shares.inc"
 
 #include <sys/syscall.h>

@@ -149,8 +149,8 @@ static long lend_argument(struct call *call, struct shape shape, void *bytes) {
         return (long)lend_messages(lender, bytes, messages < IOV_MAX ? messages : IOV_MAX, true,
                                    shape.use);
     // What stays in place is judged by the domains' rules when it is touched.
-    uintptr_t alias = shape.use >= KEPT ? mask_alias_of((uintptr_t)bytes)
-                                        : (uintptr_t)mask_open_alias(bytes);
+    uintptr_t alias =
+        shape.use >= KEPT ? mask_alias_of((uintptr_t)bytes) : (uintptr_t)mask_open_alias(bytes);
     size_t unit, count;
     if (!alias || !extent_of(shape, call->given, (void *)alias, &unit, &count))
         return (long)bytes;
@@ -167,7 +167,7 @@ static long lend_argument(struct call *call, struct shape shape, void *bytes) {
 long loans_call(any_function *function, const struct shape *shapes, long *arguments) {
     size_t room = lender_room();
     char space[room + 1];
-    struct call call = {.lender = {space, room}, .given = arguments, .filled_unit = 1};
+    struct call call = {.lender = {space, room, NULL}, .given = arguments, .filled_unit = 1};
     long *lent = memcpy(call.lent, arguments, sizeof call.lent);
     bool counts_in_int = false;
     for (size_t i = 0; i < MOST_ARGUMENTS; i++) {

@@ -64,7 +64,7 @@ struct loan {
     struct loan *older;
     char *alias; // NULL for scratch memory.
     size_t size;
-    size_t skipped; // What the call fills before it comes to these bytes.
+    size_t skipped;         // What the call fills before it comes to these bytes.
     const unsigned *filled; // What it has filled, if its result does not say so.
     enum use use;
     bool is_mapping;

@@ -5,7 +5,8 @@
 #include <dlfcn.h>
 #include <stdio.h>
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the forms under _FORTIFY_SOURCE, which check if `level`.
+// NOLINTBEGIN(bugprone-reserved-identifier): the forms under _FORTIFY_SOURCE, which check if
+// `level`.
 int __vfprintf_chk(FILE *file, int level, const char *format, va_list list);
 int __vdprintf_chk(int descriptor, int level, const char *format, va_list list);
 int __vsprintf_chk(char *text, int level, size_t room, const char *format, va_list list);
@@ -23,6 +24,7 @@ struct sink {
     size_t room; // SIZE_MAX if the compiler did not know it.
 };
 
+// NOLINTBEGIN(clang-analyzer-valist.Uninitialized): `lend_format` fills the list.
 static int print_plainly(const struct sink *sink, const char *format, va_list list) {
     switch (sink->kind) {
     case STREAM:
@@ -55,6 +57,7 @@ static void lend_text(struct lender *lender, struct sink *sink, const char *form
     sink->size = size;
     sink->text = lend(lender, sink->text, size, FILLED);
 }
+// NOLINTEND(clang-analyzer-valist.Uninitialized)
 
 static int print(struct sink sink, const char *format, va_list given) {
     size_t room = lender_room();

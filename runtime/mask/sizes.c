@@ -138,7 +138,9 @@ static size_t second_map_size(const struct instruction *instruction, size_t elem
     case 0x36 ... 0x41: case 0x44 ... 0x47: case 0x64 ... 0x66: case 0x70 ... 0x73:
     case 0x75 ... 0x77: case 0x7d ... 0x7f: case 0x83: case 0x8c ... 0x8f: case 0xb4: case 0xb5:
     case 0xcf: case 0xdb ... 0xdf:
-        return instruction->prefix == BARE ? 8 : instruction->prefix == PREFIX_66 || is_evex ? vector : 0;
+        if (instruction->prefix == BARE)
+            return 8;
+        return instruction->prefix == PREFIX_66 || is_evex ? vector : 0;
     default:
         return 0;
     }

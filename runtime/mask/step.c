@@ -59,7 +59,8 @@ static unsigned registers_read(const struct instruction *instruction) {
 }
 // clang-format on
 
-// A 16-bit product changes only part of rdx, and the stack pointer says where the trap's frame goes.
+// A 16-bit product changes only part of rdx, and the stack pointer says where the trap's frame
+// goes.
 static bool can_move(const struct instruction *instruction, unsigned number) {
     bool is_partly_written = number == RDX && instruction->opcode == 0xf7 && instruction->size == 2;
     return number != NO_REGISTER && number != RSP && instruction->base != instruction->index &&

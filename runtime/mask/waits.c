@@ -18,7 +18,7 @@ static struct proxy {
     const int *control;
     pthread_once_t once;
     unsigned users;
-} *proxies;
+} * proxies;
 
 static pthread_mutex_t proxies_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -63,8 +63,8 @@ int mask_once(int *control, void (*start)(void)) {
     return 0;
 }
 
-// Each wake-up counts on a queue that several words share, and wakes all who wait there. A futex may
-// always wake a thread for nothing.
+// Each wake-up counts on a queue that several words share, and wakes all who wait there. A futex
+// may always wake a thread for nothing.
 long mask_futex(uint32_t *word, int operation, uint32_t value, const void *time, void *other,
                 uint32_t bits) {
     static uint32_t queues[QUEUES];

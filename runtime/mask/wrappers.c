@@ -145,9 +145,9 @@ long mask_system_call(long number, long a, long b, long c, long d, long e, long 
 
 // When the runtime is loaded late, the C library's names come first.
 void wrappers_each(void (*add)(void *target, void *stand_in, bool is_masked)) {
-    static struct wrapped *const all[] = {EXPORTED(ADDRESS) UNEXPORTED(ADDRESS) ADDRESS(pthread_once)
-                                              ADDRESS(call_once)};
-    for (size_t i = 0; i < sizeof all / sizeof *all; i++)
+    static struct wrapped *const all[] = {EXPORTED(ADDRESS) UNEXPORTED(ADDRESS)
+                                              ADDRESS(pthread_once) ADDRESS(call_once)};
+    for (size_t i = 0; i < sizeof all / sizeof(void *); i++)
         if (next_of(all[i]))
             add(all[i]->next, all[i]->wrapper, false);
     BEHIND_RUNTIME(STEP_IN)

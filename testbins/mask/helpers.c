@@ -111,8 +111,8 @@ static void note(void *target, void *code, bool is_masked) {
         stand_in = code;
 }
 
-// After the first argument: p is a pointer, c a character, n a size and r the room. Then the result:
-// a pointer, a sign, a number or nothing.
+// After the first argument: p is a pointer, c a character, n a size and r the room. Then the
+// result: a pointer, a sign, a number or nothing.
 static const struct {
     const char *name, *arguments;
     char result;
@@ -176,7 +176,13 @@ static uint64_t access_word(unsigned link, size_t place, size_t size, uint64_t v
 }
 
 // The second counter lies across two stripes. Each thread has a byte in its last word.
-enum { COUNTER = 0, FLAG = 8, SPLIT_COUNTER = STRIPE - 4, BYTES = STRIPE + 4, BUSY_ROUNDS = 200000 };
+enum {
+    COUNTER = 0,
+    FLAG = 8,
+    SPLIT_COUNTER = STRIPE - 4,
+    BYTES = STRIPE + 4,
+    BUSY_ROUNDS = 200000
+};
 
 static void check_flag(void) {
     uint64_t flag = access_word(MASK_LINK_LOAD, FLAG, WORD, 0);

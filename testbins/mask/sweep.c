@@ -1,7 +1,8 @@
 // Built with: cc @compile_flags.txt -DMASKED sweep.c bare.c and the runtime's emulation
-// Runs every opcode that this processor has, once on plain memory and once through a fault on masked
-// memory. Registers, flags and memory must come out the same, unless the runtime refuses the form.
-// Prints each that it refuses, and then how many it emulated and how many it ran as single steps.
+// Runs every opcode that this processor has, once on plain memory and once through a fault on
+// masked memory. Registers, flags and memory must come out the same, unless the runtime refuses the
+// form. Prints each that it refuses, and then how many it emulated and how many it ran as single
+// steps.
 #include "../../runtime/faults.h"
 #include "../../runtime/signals.h"
 #include "bare.h"
@@ -114,8 +115,8 @@ static void show(const char *verdict, size_t length) {
     puts("");
 }
 
-// The code's first bytes are an instruction. What follows is its immediate, and changes a flag if it
-// is run instead. `pointers` has a bit for each register that points to the operand.
+// The code's first bytes are an instruction. What follows is its immediate, and changes a flag if
+// it is run instead. `pointers` has a bit for each register that points to the operand.
 static enum ending compare(size_t length, unsigned pointers, struct state *given, bool is_sparse) {
     static uint8_t model[AREA] __attribute__((aligned(PAGE)));
     uint8_t before[WINDOW], after[WINDOW];
@@ -123,7 +124,8 @@ static enum ending compare(size_t length, unsigned pointers, struct state *given
     code[length + 4] = RET;
     size_t offset = draw() % 2 ? draw() % 4 * 64 : draw() % 256;
     for (unsigned i = 0; i < GENERAL; i++)
-        given->general[i] = pointers >> i & 1 ? START + 256 + offset + 8 * (i == RSI) : given->general[i];
+        given->general[i] =
+            pointers >> i & 1 ? START + 256 + offset + 8 * (i == RSI) : given->general[i];
     fill(before, WINDOW, is_sparse);
     memcpy(model + START, before, WINDOW);
     mask_memmove(masked + START, before, WINDOW);
@@ -141,8 +143,8 @@ static enum ending compare(size_t length, unsigned pointers, struct state *given
     bool is_unmasked = false;
     for (size_t at = START; at < START + WINDOW; at += sizeof(uint64_t))
         is_unmasked |= !*(uint64_t *)(shares + MASK_DISTANCE + at);
-    if (ending != RAN || memcmp(&plain, &hidden, sizeof plain) ||
-        memcmp(after, model + START, WINDOW) || is_unmasked)
+    if (ending != RAN || memcmp(&plain, &hidden, sizeof plain) != 0 ||
+        memcmp(after, model + START, WINDOW) != 0 || is_unmasked)
         show("wrong", length);
     *(steps ? &stepped : &emulated) += 1;
     return RAN;
@@ -220,7 +222,8 @@ int main(void) {
     code = mmap(NULL, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     static char stack[1 << 16];
     sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
-    struct sigaction action = {.sa_sigaction = handle, .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK};
+    struct sigaction action = {.sa_sigaction = handle,
+                               .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK};
     for (const int *each = (int[]){SIGSEGV, SIGILL, SIGTRAP, SIGFPE, SIGBUS, 0}; *each; each++)
         sigaction(*each, &action, NULL);
     for (unsigned opcode = 0; opcode < 0x400; opcode++)
@@ -229,13 +232,19 @@ int main(void) {
             bool has_groups = opcode < 0x100 || opcode == 0x1ba || opcode == 0x2f3;
             // With REX.R, no register of the instruction is rsp.
             if (form < 8)
-                try_operands(write_legacy(prefix, form & 4 ? 0x4c : has_groups ? 0x44 : 0, opcode),
+                try_operands(write_legacy(prefix,
+                                          form & 4     ? 0x4c
+                                          : has_groups ? 0x44
+                                                       : 0,
+                                          opcode),
                              has_groups ? 8 : 2);
             if (form == 0 && opcode < 0x8c && opcode != 0x63 && !(opcode & 1))
                 try_operands(write_legacy(0, 0, opcode), 8);
             for (unsigned other = 0; other < 2 && opcode >= 0x100; other++) {
-                memcpy(code, (uint8_t[]){0xc4, 0x60 | opcode >> 8,
-                                         (form & 8) << 4 | (15 - other) << 3 | form % 8, opcode}, 4);
+                memcpy(code,
+                       (uint8_t[]){0xc4, 0x60 | opcode >> 8,
+                                   (form & 8) << 4 | (15 - other) << 3 | form % 8, opcode},
+                       4);
                 try_operands(4, has_groups ? 8 : 2);
             }
         }
@@ -243,7 +252,7 @@ int main(void) {
         struct state state = draw_state(round % 2);
         state.general[RCX] = draw() % 24;
         state.general[RSP] |= draw() % 4 ? 0 : DIRECTION_FLAG;
-        unsigned opcode = (uint8_t)"\xa4\xa6\xaa\xac\xae"[draw() % 5] + draw() % 2;
+        unsigned opcode = (uint8_t) "\xa4\xa6\xaa\xac\xae"[draw() % 5] + draw() % 2;
         size_t length = write_legacy(draw() % 4, draw() % 2 * 0x48, opcode);
         REQUIRE(compare(length, 1U << RSI | 1U << RDI, &state, round % 2) == RAN);
     }

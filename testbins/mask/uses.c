@@ -103,7 +103,7 @@ static void streams(struct area *area) {
     FILE *file = tmpfile();
     REQUIRE(!setvbuf(file, area->large + LARGE - 999, _IOFBF, 998));
     memset(area->text, 'x', 99);
-    strcpy(area->text + 99, "\n");
+    memcpy(area->text + 99, "\n", 2);
     REQUIRE(fputs(area->text, file) >= 0 && fputs(area->text, file) >= 0);
     REQUIRE(fwrite(area->large + 1, 3, LARGE / 4, file) == LARGE / 4);
     rewind(file);
@@ -131,8 +131,8 @@ static int compare_bytes(const void *left, const void *right) {
 
 static void library(struct area *area) {
     strcpy(area->other, "%s %.3s %*d %Lg %g %d%d%d%d%c%%");
-    report("printed", print_list(area->text, 90, area->other, area->other, area->large, 5, -3,
-                                 1.5L, 2.25, 1, 2, 3, 4, 'z'));
+    report("printed", print_list(area->text, 90, area->other, area->other, area->large, 5, -3, 1.5L,
+                                 2.25, 1, 2, 3, 4, 'z'));
     report("cut", snprintf(area->text + 100, area->other[0] - 30, "%s", area->other));
     report("numbered", print_list(area->text + 120, 90, "%2$s %1$d", 5, area->other));
     report("appended", sprintf(area->text + 200, "12.5 %lx", 255UL));
@@ -235,7 +235,8 @@ static void contend(struct area *area, int number) {
     sem_wait(&area->semaphore);
     usleep(1000);
     sem_post(&area->semaphore);
-    for (uint32_t turn; (turn = __atomic_load_n(&area->turn, __ATOMIC_ACQUIRE)) != (uint32_t)number;)
+    for (uint32_t turn;
+         (turn = __atomic_load_n(&area->turn, __ATOMIC_ACQUIRE)) != (uint32_t)number;)
         syscall(SYS_futex, &area->turn, FUTEX_WAIT_PRIVATE, turn, NULL);
     __atomic_fetch_add(&area->turn, 1, __ATOMIC_RELEASE);
     REQUIRE(syscall(SYS_futex, &area->turn, FUTEX_WAKE_PRIVATE, THREADS) >= 0);

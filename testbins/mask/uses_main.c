@@ -9,12 +9,16 @@ static void *area;
 static __thread int number = -1;
 static void (*run)(void);
 
+static const char *use(void) {
+    return getenv("USE") ?: "";
+}
+
 static void in_library(void) {
-    use_in_library(getenv("USE"), area, number);
+    use_in_library(use(), area, number);
 }
 
 static void in_program(void) {
-    use_in_program(getenv("USE"), area, number);
+    use_in_program(use(), area, number);
 }
 
 static void called_back(void *other_area) {
@@ -38,7 +42,7 @@ static void run_all(void *given) {
     if (run == in_program)
         run_in_thread(run_thread);
     run();
-    if (strcmp(getenv("USE"), "threads") != 0)
+    if (strcmp(use(), "threads") != 0)
         return;
     pthread_t threads[THREADS];
     for (long i = 0; i < THREADS; i++)
