@@ -155,6 +155,15 @@ fn a_computed_jump_may_arrive_inside_a_block() {
 }
 
 #[test]
+fn a_label_is_not_given_the_height_of_an_entry() {
+    let fixture = Fixture::assembly();
+    assert_ne!(
+        fixture.before(fixture.at("at_label_in_frame")).1.rsp,
+        Some(0)
+    );
+}
+
+#[test]
 fn a_frame_pointer_outlasts_realignment() {
     let fixture = Fixture::assembly();
     for (label, rsp) in [

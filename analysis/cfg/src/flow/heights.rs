@@ -5,7 +5,7 @@ use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use super::Heights;
 use super::graph::{Graph, Node, Pending};
 use crate::liveness::writes;
-use crate::{Exit, FrameBase};
+use crate::{Evidence, Exit, FrameBase};
 
 const AT_ENTRY: Heights = Heights {
     rsp: Some(0),
@@ -101,10 +101,18 @@ pub(super) fn solve(graph: &Graph) -> Vec<Span> {
         spans: vec![None; count],
         pending: Pending::new(count),
     };
-    for entry in graph.entries() {
-        walk.reach(entry, AT_ENTRY);
-    }
+    let part_of = |index: usize| graph.nodes[index].part;
+    let (doubtful, sure): (Vec<_>, Vec<_>) = (graph.entries().into_iter())
+        .partition(|&entry| graph.parts[part_of(entry)].function.evidence == Evidence::Pointer);
+    sure.into_iter()
+        .for_each(|entry| walk.reach(entry, AT_ENTRY));
     walk.drain();
+    // What is known only from a pointer may be a function, or a label of the code before it.
+    for entry in doubtful {
+        let as_label = walk.at_computed_jumps(part_of(entry));
+        walk.reach(entry, as_label.unwrap_or(AT_ENTRY).meet(AT_ENTRY));
+        walk.drain();
+    }
     for index in 0..count {
         if walk.spans[index].is_none() {
             walk.reach(index, walk.without_edge(&graph.nodes[index]));
@@ -157,17 +165,19 @@ impl Walk<'_> {
 
     /// For a landing pad, or a label that only a computed jump leads to.
     fn without_edge(&self, node: &Node) -> Heights {
-        let graph = self.graph;
-        let rule = graph.cfg.unwind.rule_at(node.block.start.0);
+        let rule = self.graph.cfg.unwind.rule_at(node.block.start.0);
         match rule.map(|rule| (rule.base, 8_i64.checked_sub(rule.cfa_offset))) {
             Some((FrameBase::Rbp, rbp)) => Heights { rsp: None, rbp },
             // Assembly often has an unwind entry that never leaves its first rule.
             Some((FrameBase::Rsp, rsp)) if rsp != Some(0) => Heights { rsp, rbp: None },
-            _ => (graph.parts[node.part].nodes.clone())
-                .filter(|&index| graph.nodes[index].block.exit == Exit::Indirect)
-                .filter_map(|index| Some(self.spans[index]?.last))
-                .reduce(Heights::meet)
-                .unwrap_or_default(),
+            _ => self.at_computed_jumps(node.part).unwrap_or_default(),
         }
+    }
+
+    fn at_computed_jumps(&self, part: usize) -> Option<Heights> {
+        (self.graph.whole_function(part))
+            .filter(|&index| self.graph.nodes[index].block.exit == Exit::Indirect)
+            .filter_map(|index| Some(self.spans[index]?.last))
+            .reduce(Heights::meet)
     }
 }
