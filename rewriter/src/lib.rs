@@ -2,5 +2,6 @@
 
 pub mod domain;
 pub mod gadgets;
+pub mod mask;
 mod mover;
 mod record;

@@ -43,6 +43,7 @@ pub const LINK_STOP: u64 = 24;
 pub const LINK_FRESH: u64 = 32;
 pub const LINK_COPY: u64 = 40;
 pub const LINK_FILL: u64 = 48;
+pub const LINK_JUMP: u64 = 56;
 pub const LINK_LOAD: u64 = 64;
 pub const LINK_STORE: u64 = 128;
 pub const LINK_ACQUIRE: u64 = 192;
@@ -50,8 +51,7 @@ pub const LINK_RELEASE: u64 = 256;
 
 pub const STOP_INSTRUCTION: u32 = 0;
 pub const STOP_JUMP: u32 = 1;
-
-pub const ORIGIN_INSIDE: u32 = 1 << 31;
+pub const STOP_SYSTEM_CALL: u32 = 2;
 
 /// How the note of a masked file begins; the format's version follows.
 pub const NOTE_PREFIX: &str = "harden-mask ";

@@ -5,6 +5,7 @@ mod calls;
 mod gates;
 mod globals;
 mod heap;
+mod hints;
 mod logged;
 mod long_term;
 mod masked;
@@ -27,6 +28,7 @@ pub use calls::{CallGate, Callee};
 pub use gates::{Change, Gate, Gates};
 pub use globals::Globals;
 pub use heap::{Heap, Reason, Site};
+pub use hints::Hints;
 pub use long_term::{Fact, GateReason, InnerGate, LongTerm, Permit, Point, Reach};
 pub use program::Program;
 pub use runs::{Moment, Run};
@@ -76,6 +78,8 @@ pub struct Plan {
     pub program: Program,
     /// Where masks come from, if secrets are masked.
     pub mask: Option<Generator>,
+    /// For each member and own file, if they are.
+    pub hints: Vec<Hints>,
     pub warnings: Vec<Warning>,
 }
 
@@ -193,8 +197,10 @@ impl Plan {
             heap,
             globals,
             mask,
+            hints: Vec::new(),
         };
         if mask.is_some() {
+            plan.hints = hints::find(target, profile, workload, &plan.program);
             masked::choose(target, profile, &mut plan);
         }
         let general = warnings::find(target, profile, &plan.globals);

@@ -7,6 +7,7 @@ use harden_elf::{Access, Editor, Image, Vaddr};
 use harden_runtime::tables::Gate;
 
 use super::stubs::{Request, Stub, relative};
+use crate::mask::{self, Route};
 
 /// `nop; jmp [slot]` and a trap. The `nop` tells it from the jump to the runtime.
 pub const THUNK: [u8; 3] = [0x90, 0xff, 0x25];
@@ -37,6 +38,7 @@ pub fn prepare(
     editor: &mut Editor,
     gates: &[CallGate],
     index: usize,
+    all: &mut mask::Stubs,
 ) -> Result<Vec<(Request, Gate)>> {
     let imports = gates
         .iter()
@@ -46,6 +48,7 @@ pub fn prepare(
     if size > 0 {
         thunk = editor.add_section(".harden.imports", Access::Execute, size, THUNK_SIZE)?;
         editor.add_leaf_unwind(thunk..thunk + size)?;
+        all.code.push(thunk..thunk + size);
     }
     let mut prepared = Vec::new();
     for gate in gates {
@@ -53,6 +56,7 @@ pub fn prepare(
             Callee::Function(function) => (function.member(), function.address()),
             Callee::Import(slot) => {
                 editor.patch(thunk, &relative(thunk, &THUNK, slot)?)?;
+                all.routes.insert(thunk, Route::Slot(slot));
                 thunk += THUNK_SIZE;
                 (index, Vaddr(thunk.0 - THUNK_SIZE))
             }

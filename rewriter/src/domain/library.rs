@@ -7,10 +7,12 @@ use harden_analysis::plan::{self, Change, Gates};
 use harden_analysis::{Plan, shown};
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 use harden_runtime::tables::{FIRST_GATE, Gate};
+use harden_runtime::{LEVEL_CONNECTION, LEVEL_LONG_TERM};
 
 use super::calls::{self, redirect, retarget};
 use super::stubs::{self, ENDBR64, Request, Stub};
-use super::verdicts;
+use super::{Moves, verdicts};
+use crate::mask::Route;
 use crate::record::Record;
 
 /// The stub on each function's entry.
@@ -35,17 +37,34 @@ fn on_entry(image: &Image, gate: &plan::Gate, index: usize) -> (Request, Gate) {
     (request, entry)
 }
 
-/// Returns the address of the file's `struct links`, and its stubs. Its gates are added to `table`.
-pub fn enclose(
+/// Where a stub leads masked code, which is inside a domain already.
+fn route(gate: &Gate, index: usize) -> Route {
+    let level = match (gate.raises, gate.lowers) {
+        (true, _) => LEVEL_LONG_TERM,
+        (_, true) => LEVEL_CONNECTION,
+        _ => 0,
+    };
+    match gate.image == index + 1 && gate.lent_bytes == 0 {
+        true => Route::Function {
+            entry: Vaddr(gate.address),
+            level,
+        },
+        false => Route::Gate { function: None },
+    }
+}
+
+/// Returns the stubs on the file's entries. Its gates are added to `table`.
+pub fn enclose<'a>(
     editor: &mut Editor,
     image: &Image,
-    plan: &Plan,
+    plan: &'a Plan,
     index: usize,
     table: &mut Vec<Gate>,
-) -> Result<(Vaddr, Stubs)> {
+    moves: &mut Moves<'a>,
+) -> Result<Stubs> {
     let (member, on_calls) = (plan.members.get(index), &plan.local[index].calls);
     let entries = member.map_or(&[][..], |own| &own.gates.gates);
-    let mut passes = || -> Result<(Vaddr, Stubs)> {
+    let mut passes = || -> Result<Stubs> {
         let links = editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
         if let Some(own) = member {
             for binding in &own.bindings {
@@ -58,12 +77,20 @@ pub fn enclose(
             record.write(image, editor)?;
             verdicts::apply(editor, &own.verdicts, links)?;
         }
-        let wanted = calls::prepare(editor, on_calls, index)?.into_iter();
+        let wanted = calls::prepare(editor, on_calls, index, &mut moves.stubs)?.into_iter();
         let wanted = wanted.chain(entries.iter().map(|gate| on_entry(image, gate, index)));
         let (requests, gates): (Vec<_>, Vec<_>) = wanted.unzip();
         let first_gate = FIRST_GATE + u32::try_from(table.len())?;
+        let (code, mut stubs) = stubs::add(editor, &requests, first_gate, links)?;
+        moves.stubs.code.push(code);
+        for (stub, gate) in stubs.iter().zip(&gates) {
+            moves.stubs.routes.insert(stub.start, route(gate, index));
+            moves
+                .stubs
+                .gated
+                .extend((gate.image == index + 1).then_some(Vaddr(gate.address)));
+        }
         table.extend(gates);
-        let mut stubs = stubs::add(editor, &requests, first_gate, links)?;
         let on_entries = stubs.split_off(on_calls.len());
         calls::lead_to_stubs(editor, image, on_calls, &stubs)?;
         let stubs = entries
@@ -81,7 +108,8 @@ pub fn enclose(
                 rename_imports(editor, image, harden_runtime::STREAMS)?;
             }
         }
-        Ok((links, stubs))
+        (moves.links, moves.runs) = (links, &plan.local[index].runs);
+        Ok(stubs)
     };
     passes().with_context(|| shown(image.path()))
 }

@@ -23,6 +23,7 @@ use harden_analysis::{Plan, Target};
 use harden_elf::{Editor, Image, Vaddr};
 
 use crate::gadgets::{Fix, remove_gadgets_except};
+use crate::mask;
 
 pub use loading::libraries_folder;
 
@@ -33,22 +34,36 @@ pub struct Output {
     pub bytes: Vec<u8>,
     /// What the last pass did.
     pub fixes: Vec<Fix>,
+    pub mask: Option<mask::Summary>,
 }
 
-/// The gates for which instructions must move, which is an edit of its own.
+/// What takes edits of its own: the gates for which instructions must move, and masking.
 #[derive(Default)]
 struct Moves<'a> {
     links: Vaddr,
     runs: &'a [Run],
     /// Functions, each with the word for its gate.
     entries: BTreeMap<Vaddr, u32>,
+    stubs: mask::Stubs,
+    mask: Option<mask::Request<'a>>,
 }
 
 fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -> Result<Output> {
     let mut edited = Image::parse(original.path(), editor.finish()?)?;
-    let mut gates = Vec::new();
+    let (mut gates, mut fixes) = (Vec::new(), Vec::new());
+    let mut clean = |image: &Image, gates: &[Vaddr]| {
+        let clean = remove_gadgets_except(image, gates)?;
+        fixes.extend(clean.fixes);
+        anyhow::Ok(clean.bytes)
+    };
+    // Copies refer to data where the removal of sequences leaves it.
+    let mut to_mask = None;
+    if let Some(request) = &moves.mask {
+        edited = Image::parse(original.path(), clean(&edited, &[])?)?;
+        to_mask = Some((request, edited.clone()));
+    }
     if !moves.entries.is_empty() {
-        let bytes = own::add_to_entries(&edited, &moves.entries, moves.links)?;
+        let bytes = own::add_to_entries(&edited, &moves.entries, moves.links, to_mask.is_some())?;
         edited = Image::parse(original.path(), bytes)?;
     }
     if !moves.runs.is_empty() {
@@ -56,11 +71,36 @@ fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -
         (bytes, gates) = runs::add(&edited, moves.runs, moves.links)?;
         edited = Image::parse(original.path(), bytes)?;
     }
-    let clean = remove_gadgets_except(&edited, &gates)?;
+    let (mut bytes, mut summary) = (clean(&edited, &gates)?, None);
+    if let Some((request, gated)) = to_mask {
+        let (masked, done) = mask::add(
+            &Image::parse(original.path(), bytes)?,
+            &gated,
+            &moves.stubs,
+            request,
+        )?;
+        (bytes, summary) = (
+            clean(&Image::parse(original.path(), masked)?, &gates)?,
+            Some(done),
+        );
+    }
     Ok(Output {
         name: name.map(str::to_owned),
-        bytes: clean.bytes,
-        fixes: clean.fixes,
+        bytes,
+        fixes,
+        mask: summary,
+    })
+}
+
+fn mask_request<'a>(
+    plan: &'a Plan,
+    index: usize,
+    placed: &variables::Placed,
+) -> Option<mask::Request<'a>> {
+    Some(mask::Request {
+        generator: plan.mask?,
+        variables: placed.masked.clone(),
+        hints: plan.hints.get(index)?,
     })
 }
 
@@ -84,10 +124,18 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
     for (index, member) in target.members.iter().enumerate() {
         let image = &member.image;
         let mut editor = loading::open(image)?;
-        let (links, own_stubs) = library::enclose(&mut editor, image, plan, index, &mut gates)?;
-        stubs.push(own_stubs);
-        variables::apply(&mut editor, image, &plan.members[index].variables)?;
-        editor.add_version_note(&harden_runtime::note(plan_id, index + 1, links.0))?;
+        let mut moves = Moves::default();
+        stubs.push(library::enclose(
+            &mut editor,
+            image,
+            plan,
+            index,
+            &mut gates,
+            &mut moves,
+        )?);
+        let placed = variables::apply(&mut editor, image, &plan.members[index].variables)?;
+        moves.mask = mask_request(plan, index, &placed);
+        editor.add_version_note(&harden_runtime::note(plan_id, index + 1, moves.links.0))?;
         let is_input = input_index == Some(index);
         if is_input {
             loading::load_bundle(&mut editor, target, plan, folder)?;
@@ -95,11 +143,6 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
             loading::load_runtime_beside(&mut editor, image)?;
         }
         let name = (!is_input).then_some(member.soname.as_str());
-        let moves = Moves {
-            links,
-            runs: &plan.local[index].runs,
-            ..Moves::default()
-        };
         outputs.push(finish(editor, image, &moves, name)?);
     }
     let mut placed = Vec::new();
@@ -119,6 +162,6 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
             settings,
         )?]);
     }
-    outputs.push(runtime::with_tables(target, &tables, plan_id)?);
+    outputs.push(runtime::with_tables(target, plan, &tables, plan_id)?);
     Ok(outputs)
 }

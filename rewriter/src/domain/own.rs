@@ -29,9 +29,11 @@ use harden_runtime::{
     UNLINKED_LEVEL_OFFSET,
 };
 
+use super::Moves;
 use super::calls::{THUNK, redirect};
 use super::stubs::{ENDBR64, relative};
 use crate::gadgets::{Changes, RULES};
+use crate::mask::Route;
 use crate::mover::{Mover, Stub, instructions_over};
 
 const STUB_SIZE: u64 = 64;
@@ -43,15 +45,18 @@ const RESTART: [u8; 5] = [0x48, 0x8d, 0x64, 0x24, 0x10];
 const JNE: u8 = 0x85;
 const JA: u8 = 0x87;
 
-/// The instructions of the listing. `function` is `None` for the code that follows it.
+/// The instructions of the listing. `function` is `None` for the code that follows it. With
+/// `has_copy`, the gate is passed at every level, since it leads to the masked copy.
 fn listing(
     start: Vaddr,
     links: Vaddr,
     function: Option<Vaddr>,
     (kind, word): (OwnKind, u32),
     restarts: bool,
+    has_copy: bool,
 ) -> Result<Vec<Vec<u8>>> {
     let (level, condition) = match kind {
+        _ if has_copy => (LEVEL_LONG_TERM, JA),
         OwnKind::Opens | OwnKind::Checks => (LEVEL_OUTSIDE, JNE),
         OwnKind::Closes => (LEVEL_CONNECTION, JNE),
         OwnKind::Pool => (LEVEL_LONG_TERM, JA),
@@ -107,19 +112,20 @@ fn first_call(image: &Image, cfg: &Cfg, entry: Vaddr) -> Option<Branch> {
     (is_push && call.target != Target::Unknown).then_some(*call)
 }
 
-/// Makes the stubs of the `gates` on calls, and returns the word of each one on an entry.
+/// Makes the stubs of the `gates` on calls, and leaves those on entries to `moves`.
 pub fn add_to_calls(
     editor: &mut Editor,
     (image, cfg): (&Image, &Cfg),
     gates: &[&OwnGate],
-    links: Vaddr,
+    is_masked: bool,
     table: &mut Vec<Gate>,
-) -> Result<BTreeMap<Vaddr, u32>> {
+    moves: &mut Moves,
+) -> Result<()> {
+    let links = moves.links;
     editor.patch(
         links + LINK_LEVEL_OFFSET,
         &UNLINKED_LEVEL_OFFSET.to_le_bytes(),
     )?;
-    let mut entries = BTreeMap::new();
     let mut branches = BTreeMap::new();
     for gate in gates {
         let at = gate.at.address();
@@ -132,7 +138,8 @@ pub fn add_to_calls(
             }
             (None, None) => {
                 let word = add_to_table(table, gate.at.member() + 1, at, gate.call)?;
-                entries.insert(at, word);
+                moves.entries.insert(at, word);
+                moves.stubs.gated.push(at);
             }
         }
     }
@@ -147,12 +154,25 @@ pub fn add_to_calls(
         shared.entry(key).or_default().push(branch);
     }
     if shared.is_empty() {
-        return Ok(entries);
+        return Ok(());
     }
     let size = shared.len() as u64 * STUB_SIZE;
     let mut stub = editor.add_section(".harden.own", Access::Execute, size, STUB_SIZE)?;
     editor.add_leaf_unwind(stub..stub + size)?;
+    moves.stubs.code.push(stub..stub + size);
     for ((number, (mut function, is_slot), call, entry), branches) in shared {
+        let route = match call.kind {
+            OwnKind::Closes | OwnKind::Pool => Route::Gate {
+                function: (!is_slot).then_some(function),
+            },
+            _ if is_slot => Route::Slot(function),
+            _ => Route::Function {
+                entry: function,
+                level: 0,
+            },
+        };
+        moves.stubs.routes.insert(stub, route);
+        moves.stubs.gated.extend(entry);
         if is_slot {
             let thunk = stub + THUNK_OFFSET;
             editor.patch(thunk, &relative(thunk, &THUNK, function)?)?;
@@ -167,6 +187,7 @@ pub fn add_to_calls(
                 Some(function),
                 (call.kind, word),
                 entry.is_some(),
+                entry.is_some() && is_masked,
             )?
             .concat(),
         )?;
@@ -175,7 +196,7 @@ pub fn add_to_calls(
         }
         stub += STUB_SIZE;
     }
-    Ok(entries)
+    Ok(())
 }
 
 /// Moves the first instructions of each function to a stub, after the listing.
@@ -183,6 +204,7 @@ pub fn add_to_entries(
     image: &Image,
     words: &BTreeMap<Vaddr, u32>,
     links: Vaddr,
+    is_masked: bool,
 ) -> Result<Vec<u8>> {
     let words: BTreeMap<Vaddr, u32> = words
         .iter()
@@ -192,8 +214,15 @@ pub fn add_to_entries(
     let base = Changes::next_stub_base(image)?;
     let before = |stub: &mut Stub, at| {
         if let Some(&word) = words.get(&at) {
-            for instruction in
-                listing(stub.end(), links, None, (OwnKind::Opens, word), false).ok()?
+            for instruction in listing(
+                stub.end(),
+                links,
+                None,
+                (OwnKind::Opens, word),
+                false,
+                is_masked,
+            )
+            .ok()?
             {
                 stub.emit_unchecked(&instruction);
             }

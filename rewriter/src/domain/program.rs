@@ -8,7 +8,7 @@ use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 use harden_runtime::tables::Gate;
 
 use super::variables::{self, Placed};
-use super::{Moves, Output, Settings, finish, library, loading, own};
+use super::{Moves, Output, Settings, finish, library, loading, mask_request, own};
 
 /// Returns what is left to do by moving instructions, and where the file's variables went.
 fn add_gates<'a>(
@@ -20,9 +20,8 @@ fn add_gates<'a>(
 ) -> Result<(Moves<'a>, Placed)> {
     let mut moves = Moves::default();
     let logged = plan.local.get(index);
-    if let Some(local) = logged.filter(|local| !local.calls.is_empty() || !local.runs.is_empty()) {
-        moves.links = library::enclose(editor, image, plan, index, table)?.0;
-        moves.runs = &local.runs;
+    if logged.is_some_and(|local| !local.calls.is_empty() || !local.runs.is_empty()) {
+        library::enclose(editor, image, plan, index, table, &mut moves)?;
     }
     let (program, own_index) = (&plan.program, index - plan.members.len());
     let Some(file) = program.files.get(own_index) else {
@@ -33,15 +32,21 @@ fn add_gates<'a>(
             editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
     }
     let gates: Vec<&OwnGate> = (program.gates.iter().filter(|g| g.at.member() == index)).collect();
-    moves.entries = own::add_to_calls(editor, (image, &file.cfg), &gates, moves.links, table)?;
+    own::add_to_calls(
+        editor,
+        (image, &file.cfg),
+        &gates,
+        plan.mask.is_some(),
+        table,
+        &mut moves,
+    )?;
     library::rename_imports(editor, image, harden_runtime::OWN_PROCESSES)?;
     if !program.edges.is_empty() {
         library::rename_imports(editor, image, harden_runtime::OWN_ALLOCATOR)?;
     }
-    Ok((
-        moves,
-        variables::apply(editor, image, &program.variables[own_index])?,
-    ))
+    let placed = variables::apply(editor, image, &program.variables[own_index])?;
+    moves.mask = mask_request(plan, index, &placed);
+    Ok((moves, placed))
 }
 
 /// The files are numbered after the members, with the input first.

@@ -11,6 +11,8 @@
 //!
 //! A stub is entered as a function is, so r11 and the flags are free.
 
+use std::ops::Range;
+
 use anyhow::{Result, anyhow};
 use harden_analysis::plan::Change;
 use harden_elf::{Access, Editor, Vaddr};
@@ -105,18 +107,18 @@ fn assemble(
     Ok((code.bytes, stubs))
 }
 
-/// The stubs' gates are numbered in the order of the requests.
+/// Returns where all the code lies, too. The stubs' gates are numbered in the order of the requests.
 pub fn add(
     editor: &mut Editor,
     requests: &[Request],
     first_number: u32,
     links: Vaddr,
-) -> Result<Vec<Stub>> {
+) -> Result<(Range<Vaddr>, Vec<Stub>)> {
     // No instruction's size depends on where it lies, so any place will do for measuring.
     let size = assemble(requests, first_number, links, links)?.0.len() as u64;
     let start = editor.add_section(".harden.text", Access::Execute, size, HOT_ALIGNMENT as u64)?;
     let (code, stubs) = assemble(requests, first_number, start, links)?;
     editor.patch(start, &code)?;
     editor.add_leaf_unwind(start..start + size)?;
-    Ok(stubs)
+    Ok((start..start + size, stubs))
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use harden_elf::{Image, Vaddr, abi};
-use harden_runtime::mask::{NOTE_PREFIX, ORIGIN_INSIDE, note};
+use harden_runtime::mask::{NOTE_PREFIX, note};
 
 use crate::shown;
 
@@ -103,6 +103,6 @@ impl Copies {
     pub fn original_of(&self, at: Vaddr) -> Option<Vaddr> {
         let before = (self.origins).partition_point(|origin| u64::from(origin[0]) <= at.0);
         let [_, original] = self.origins[..before].last()?;
-        (self.code.contains(&at.0)).then_some(Vaddr((original & !ORIGIN_INSIDE).into()))
+        (self.code.contains(&at.0)).then_some(Vaddr(u64::from(*original)))
     }
 }

@@ -11,7 +11,6 @@ use crate::verify::{Check, Verdict};
 
 const GENERATORS: u64 = 3;
 const LEVELS: u64 = 3;
-const ORIGIN_INSIDE: u64 = 1 << 31;
 
 /// Rows of 32-bit words, if they are stored where nothing can change them.
 pub fn read<const N: usize>(file: &Loaded, (at, count): (u64, u64)) -> Option<Vec<[u64; N]>> {
@@ -72,7 +71,6 @@ pub fn check(file: &Loaded, own: &Description, starts: &Starts, verdict: &mut Ve
 
     let is_origin = |[copy, original]: [u64; 2], before: Option<[u64; 2]>| {
         // A return address may be the end of the code.
-        let original = original & !ORIGIN_INSIDE;
         rises(copy, before.map(|row| row[0]))
             && (starts.contains(copy) || copy == own.code.end)
             && (is_original(original) || is_original(original.wrapping_sub(1)))

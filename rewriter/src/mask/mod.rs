@@ -1,0 +1,191 @@
+//! Adds a masked copy of every function to a file. `docs/masking.md` gives the design.
+//!
+//! The pass changes nothing that is there. For each function it decodes a `routine`, gives spare
+//! registers to its `slots`, and writes its `versions`, in which `lower` replaces each instruction.
+//! Then it `link`s the copies, and describes them to the runtime in a `map` and to unwinders.
+
+#[macro_use]
+mod assembly;
+
+mod access;
+mod branches;
+mod calls;
+mod context;
+mod emitter;
+mod facts;
+mod flags;
+mod forks;
+mod forms;
+mod helpers;
+mod link;
+mod lower;
+mod map;
+mod masks;
+mod registers;
+mod routine;
+mod scratch;
+mod shares;
+mod slots;
+mod source;
+mod stack;
+mod strings;
+mod unwind;
+mod versions;
+
+use anyhow::{Context, Result, bail};
+use harden_analysis::plan::Hints;
+use harden_analysis::shown;
+use harden_cfg::{Cfg, Function};
+use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr, abi};
+use harden_runtime::mask::Generator;
+
+use crate::domain::variables::Masked;
+use assembly::Assembly;
+use emitter::{Emitter, Settings};
+use routine::Routine;
+use slots::Slots;
+use source::Source;
+pub(crate) use source::{Route, Stubs};
+use versions::{Effort, Versions};
+
+/// About how many instructions the versions of a hot function may come to.
+const HOT_BUDGET: usize = 30_000;
+const MOST_VERSIONS: usize = 24;
+const FEWEST_VERSIONS: usize = 3;
+
+pub(crate) struct Request<'a> {
+    pub generator: Generator,
+    pub variables: Masked,
+    pub hints: &'a Hints,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub functions: usize,
+    pub instructions: usize,
+    pub code_bytes: u64,
+    /// Those that the runtime must carry out, or stop at, if their operand is masked.
+    pub unmasked: Vec<(Vaddr, String)>,
+}
+
+fn effort(hints: &Hints, function: &Function, routine: &Routine) -> Effort {
+    let ran = function
+        .blocks
+        .iter()
+        .any(|block| hints.ran.contains(&block.start));
+    let is_secret = routine
+        .steps
+        .iter()
+        .any(|step| hints.secret.contains(&step.at()));
+    // Such code may serve another algorithm, or another kind of processor.
+    let is_untried_kernel = !ran && (routine.is_leaf() || routine.has_tight_loop());
+    let expects_aliases = is_secret || is_untried_kernel || hints.is_own;
+    let versions = match (expects_aliases, ran) {
+        (true, _) => {
+            (HOT_BUDGET / routine.steps.len().max(1)).clamp(FEWEST_VERSIONS, MOST_VERSIONS)
+        }
+        (false, true) => FEWEST_VERSIONS,
+        (false, false) => 0,
+    };
+    Effort {
+        versions,
+        expects_aliases,
+        shares_frame: hints.is_own && routine.steps.iter().any(routine::Step::lets_frame_escape),
+    }
+}
+
+fn translate(
+    source: &Source,
+    function: &Function,
+    settings: &Settings,
+    hints: &Hints,
+    summary: &mut Summary,
+) -> Result<Assembly> {
+    let routine = Routine::new(source, function);
+    let slots = Slots::assign(source, function, &routine, settings.generator);
+    let emitter = Emitter::new(source, settings, &routine, &slots);
+    let Some(versions) = Versions::write(emitter, effort(hints, function, &routine)) else {
+        bail!(
+            "the function at {} leaves no register for masking; harden the file without --mask",
+            function.entry
+        );
+    };
+    for step in versions.unmasked.iter().map(|&index| &routine.steps[index]) {
+        let (at, listing) = (step.at(), step.instruction.to_string());
+        if hints.secret.contains(&at) {
+            bail!(
+                "`{listing}` at {at} handles secrets, and cannot be masked; mark what it handles \
+                 with --public, or harden the file without --mask"
+            );
+        }
+        summary.unmasked.push((at, listing));
+    }
+    summary.functions += 1;
+    summary.instructions += routine.steps.len();
+    Ok(versions.emitter.code)
+}
+
+fn for_unwinders(copy: &Assembly, start: Vaddr) -> unwind::Copy {
+    let origins = copy
+        .origins
+        .iter()
+        .filter(|origin| origin.describes_frame && origin.offset < copy.len());
+    unwind::Copy {
+        code: start..start + copy.len() as u64,
+        origins: origins
+            .map(|origin| (start + origin.offset as u64, origin.original))
+            .collect(),
+    }
+}
+
+/// The copies are made from `gated`, an earlier state of `image` in which no function starts with a
+/// gate and no loop has one.
+pub(crate) fn add(
+    image: &Image,
+    gated: &Image,
+    stubs: &Stubs,
+    request: &Request,
+) -> Result<(Vec<u8>, Summary)> {
+    let pass = || -> Result<(Vec<u8>, Summary)> {
+        let mut editor = Editor::new(image)?;
+        // The runtime finds a call's copy by its target, which a lazy slot would not hold yet.
+        let flags = image.dynamic(abi::DT_FLAGS).unwrap_or(0) | u64::from(abi::DF_BIND_NOW);
+        editor.set_dynamic(abi::DT_FLAGS, flags)?;
+        let settings = Settings {
+            generator: request.generator,
+            links: editor.add_section(
+                ".harden.mask.links",
+                Access::ReadWrite,
+                PAGE_SIZE,
+                PAGE_SIZE,
+            )?,
+            variables: &request.variables.pages,
+        };
+        let cfg = Cfg::recover(gated)?;
+        let source = Source::new(gated, &cfg, stubs, &unwind::landing_pads(gated));
+        let mut summary = Summary::default();
+        let copies: Vec<Assembly> = (source.functions())
+            .map(|function| translate(&source, function, &settings, request.hints, &mut summary))
+            .collect::<Result<_>>()?;
+
+        summary.code_bytes = link::size(&copies);
+        let start = editor.add_section(
+            ".harden.mask",
+            Access::Execute,
+            summary.code_bytes,
+            PAGE_SIZE,
+        )?;
+        let linked = link::link(&copies, start)?;
+        editor.patch(start, &linked.bytes)?;
+        map::add(&mut editor, &source, &settings, request, (&copies, &linked))?;
+        let described = copies.iter().zip(&linked.starts);
+        let described: Vec<_> = described
+            .map(|(copy, &start)| for_unwinders(copy, start))
+            .collect();
+        unwind::describe(&mut editor, gated, &described, &|pad| {
+            linked.entries.get(&pad).copied()
+        })?;
+        Ok((editor.finish()?, summary))
+    };
+    pass().with_context(|| shown(image.path()))
+}

@@ -1,0 +1,150 @@
+//! The file that is copied: its code, and where its branches lead.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use harden_cfg::{Callee, Cfg, Flow, Function, Target};
+use harden_elf::{Image, Vaddr};
+
+/// What a stub does for a caller that is inside a domain already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// It goes on to this function of the file. If `level` is not 0, only at that level.
+    Function { entry: Vaddr, level: u8 },
+    /// It goes on through this slot.
+    Slot(Vaddr),
+    /// Its gate has work to do. With a `function` of the file, callers may count on any register.
+    Gate { function: Option<Vaddr> },
+}
+
+/// The stubs of a file, which get no copies.
+#[derive(Default)]
+pub struct Stubs {
+    pub routes: HashMap<Vaddr, Route>,
+    pub code: Vec<Range<Vaddr>>,
+    /// The functions that gates call, for callers in any file.
+    pub gated: Vec<Vaddr>,
+}
+
+/// How a copy makes a call.
+pub enum Call {
+    Copy(Vaddr),
+    Slot(Vaddr),
+    Stub(Vaddr),
+    KeepingStub(Vaddr),
+}
+
+pub struct Source<'a> {
+    pub image: &'a Image,
+    pub cfg: &'a Cfg,
+    pub flow: Flow,
+    pub stubs: &'a Stubs,
+    /// Where one function's code leads into another's.
+    pub entries: HashSet<Vaddr>,
+    /// The cases of jump tables, and landing pads.
+    pub known_labels: HashSet<Vaddr>,
+    /// Slots of thread-local descriptors, whose functions keep every register.
+    pub descriptors: HashSet<Vaddr>,
+}
+
+const R_X86_64_TLSDESC: u32 = 36;
+
+impl Stubs {
+    fn call(&self, cfg: &Cfg, target: Vaddr) -> Call {
+        match (self.routes.get(&target), cfg.plt_entry_at(target)) {
+            (Some(&Route::Function { entry, level: 0 }), _) => self.call(cfg, entry),
+            (Some(&Route::Slot(slot)), _) => Call::Slot(slot),
+            (Some(Route::Gate { function: Some(_) }), _) => Call::KeepingStub(target),
+            (Some(_), _) => Call::Stub(target),
+            (None, Some(entry)) => Call::Slot(entry.slot),
+            (None, None) => Call::Copy(target),
+        }
+    }
+}
+
+impl<'a> Source<'a> {
+    pub fn new(image: &'a Image, cfg: &'a Cfg, stubs: &'a Stubs, landing_pads: &[Vaddr]) -> Self {
+        let symbols = image.dynamic_symbols();
+        let names: HashMap<Vaddr, &str> = (image.relocations().iter())
+            .filter_map(|r| Some((r.at, symbols.get(r.symbol)?.name.as_str())))
+            .filter(|(_, name)| !name.is_empty())
+            .collect();
+        let import = |slot| Callee::Import(names.get(&slot).map(|&name| name.to_owned()));
+        let callee_of = |target| match target {
+            Target::Direct(target) => match (stubs.call(cfg, target), stubs.routes.get(&target)) {
+                (Call::Copy(entry), _) => Callee::Local(entry),
+                (Call::Slot(slot), _) => import(slot),
+                (
+                    _,
+                    Some(
+                        &(Route::Gate {
+                            function: Some(entry),
+                        }
+                        | Route::Function { entry, .. }),
+                    ),
+                ) => Callee::Local(entry),
+                _ => Callee::Unknown,
+            },
+            Target::Slot(slot) => import(slot),
+            Target::Unknown => Callee::Unknown,
+        };
+        let tables = cfg.jump_tables().iter().flat_map(|table| &table.targets);
+        let mut source = Self {
+            image,
+            cfg,
+            flow: cfg.flow(image, &callee_of, &stubs.code, &stubs.gated),
+            stubs,
+            entries: landing_pads.iter().copied().collect(),
+            known_labels: tables.chain(landing_pads).copied().collect(),
+            descriptors: (image.relocations().iter())
+                .filter_map(|r| (r.kind == R_X86_64_TLSDESC).then_some(r.at))
+                .collect(),
+        };
+        for function in cfg.functions() {
+            let next = function
+                .blocks
+                .iter()
+                .flat_map(|block| cfg.successors(block));
+            source
+                .entries
+                .extend(next.filter(|&at| !function.contains(at)));
+        }
+        let called = cfg
+            .branches()
+            .iter()
+            .filter_map(|branch| match branch.target {
+                Target::Direct(target) => Some(target),
+                _ => None,
+            });
+        source.entries.extend(called);
+        source
+    }
+
+    pub fn has_fixed_addresses(&self) -> bool {
+        !self.image.is_position_independent()
+    }
+
+    pub fn functions(&self) -> impl Iterator<Item = &'a Function> {
+        self.cfg
+            .functions()
+            .iter()
+            .filter(|function| !self.is_stub(function.entry))
+    }
+
+    fn is_stub(&self, at: Vaddr) -> bool {
+        self.stubs.code.iter().any(|code| code.contains(&at))
+    }
+
+    pub fn call(&self, target: Vaddr) -> Call {
+        self.stubs.call(self.cfg, target)
+    }
+
+    /// Whether a branch from another function can go on in a copy.
+    pub fn has_copy(&self, at: Vaddr) -> bool {
+        !self.is_stub(at)
+            && self
+                .cfg
+                .block_containing(at)
+                .is_some_and(|block| block.start == at)
+    }
+}
