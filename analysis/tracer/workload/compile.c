@@ -281,6 +281,16 @@ static unsigned compile_flow(const struct flow *flow, size_t first_address, size
     return step.operand_count;
 }
 
+static void gather_taken(const struct code *code) {
+    for (unsigned i = 0; i < code->taken_count; i++) {
+        load_part(i ? CX : AX, part_size(code->taken[i].size, 0), TASK, code->taken[i].tags);
+        if (i)
+            emit_registers(hot, OR, 8, AX, CX);
+    }
+    if (code->taken_count)
+        emit_memory(hot, STORE, 8, AX, IN_TASK(taken_tags));
+}
+
 static void make_room(size_t size) {
     if (hot->next + size <= hot->end && cold->next + size <= cold->end)
         return;
@@ -302,6 +312,7 @@ replayer *compile_flows(struct code *code, unsigned count, unsigned steered_coun
     emit_registers(hot, LOAD, 8, ADDRESSES, SI);
     emit_registers(hot, LOAD, 8, MEMOS, DX);
     emit_constant(hot, SECRET_BYTES, TAG_SECRET * EACH_BYTE);
+    gather_taken(code);
     unsigned addresses = 0, memos = 0;
     for (const struct flow *flow = code->block->flows; count; count--, flow++) {
         memos += compile_flow(flow, addresses, memos, flow < code->block->flows + steered_count);

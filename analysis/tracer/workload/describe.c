@@ -212,8 +212,9 @@ void *observer_block(struct block *block, instrlist_t *instructions) {
         code->far_stores += stores_far(&block->flows[i]);
         code->last_recorded = block->flows[i].recorded;
     }
+    if (code->first->role == ROLE_PROGRAM)
+        list_taken(code);
     code->replay = compile_flows(code, block->flow_count, 0);
-    list_taken(code);
     return code;
 }
 

@@ -121,12 +121,9 @@ static void run_cut_block(struct task *task, const uint64_t *record, unsigned co
 }
 
 // The block's function must be masked if it computes with a secret that came in a register.
-static void watch_taken(struct task *task, const struct code *code) {
-    uint64_t tags = 0;
-    for (const struct operand *taken = code->taken; taken < code->taken + code->taken_count;
-         taken++)
-        tags |= low_bytes(*(word *)&task->thread.registers[taken->tags], taken->size);
-    if (!tags)
+static void note_handler(struct task *task, const struct code *code) {
+    task->taken_tags = 0;
+    if (!task->visit->is_own || task->visit->was_handed_secret)
         return;
     task->visit->was_handed_secret = true;
     uint64_t places[TOUCH_DEPTH];
@@ -147,9 +144,9 @@ static replayer *choose_replay(struct task *task, struct code *code) {
 static void run_block(struct task *task, const uint64_t *record) {
     struct code *code = (struct code *)record[0];
     enter_block(task, code, record[1]);
-    if (task->visit->is_own && !task->visit->was_handed_secret)
-        watch_taken(task, code);
     choose_replay(task, code)(task, record + RECORD_HEADER, task->visit->memos);
+    if (task->taken_tags)
+        note_handler(task, code);
     branches_leave(&task->thread, code->block);
     if (code->ending != ENDS_PLAINLY)
         run_ending(task, code, record + code->record_size - code->last_recorded);

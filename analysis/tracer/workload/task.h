@@ -129,6 +129,7 @@ struct task {
     // ones.
     uint64_t derived_bytes;
     uint64_t implicit_bytes;
+    uint64_t taken_tags;                 // Of the registers that the newest block took.
     uint64_t stored_lines[STORED_LINES]; // Those that `values.c` already knows of.
 
     uintptr_t stack_pointer;
