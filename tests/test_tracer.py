@@ -24,12 +24,12 @@ NEEDS = {
     "keep_avx512_masked": "avx512vl",
 }
 PROCESSOR = {"avx2", *Path("/proc/cpuinfo").read_text().split()}
-MOVED = {"keep": (LONG_TERM, 32), "half": (LONG_TERM, 16), "drop": (0, 0)}
+MOVED = {"keep": (LONG_TERM, 32), "half": (LONG_TERM, 16), "drop": (0, 0), "chosen": (0, 0)}
 
 # The tags of each case's object, and its longest run of tagged bytes.
 CASES = {
     name: MOVED[kind]
-    for name, kind in re.findall(r"MOVE\(((keep|half|drop)_\w+)", (FLOWS / "flows.c").read_text())
+    for name, kind in re.findall(r"MOVE\(((keep|half|drop|chosen)_\w+)", (FLOWS / "flows.c").read_text())
     if NEEDS.get(name, "avx2") in PROCESSOR
 } | {
     "other_file": (0, 0),
@@ -97,6 +97,12 @@ def trace(harden, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_tags_follow_the_data(trace, name):
     assert trace.contents(f"case_{name}") == CASES[name]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_a_secret_chose_is_dependent_too(trace, name):
+    dependent = any(objects["contents"]["dependent"] for objects in trace.objects(f"case_{name}"))
+    assert dependent == (name.startswith("chosen") or CASES[name] != (0, 0))
 
 
 def test_fresh_memory_has_no_tags(trace):

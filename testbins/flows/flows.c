@@ -42,7 +42,9 @@ MOVE(keep_gather_index) MOVE(keep_masked_store) MOVE(keep_avx512) MOVE(keep_avx5
 MOVE(keep_string) MOVE(keep_fill) MOVE(keep_x87) MOVE(keep_lazy_binder) MOVE(keep_across_signal)
 MOVE(half_vex_move) MOVE(half_vzeroupper)
 MOVE(drop_constant) MOVE(drop_xor) MOVE(drop_subtraction) MOVE(drop_pxor) MOVE(drop_vpxor)
-MOVE(drop_vpsub) MOVE(drop_vzeroall)
+MOVE(drop_vpsub) MOVE(drop_vzeroall) MOVE(drop_flags) MOVE(drop_after_branch)
+MOVE(chosen_setcc) MOVE(chosen_cmov) MOVE(chosen_borrow) MOVE(chosen_rotation)
+MOVE(chosen_stack_entry) MOVE(chosen_branch)
 
 void load_key(void) {
     // clang-format on

@@ -1,6 +1,7 @@
 // Part of libflows.so. Each function is `void f(void *out, const void *in)`, and takes 32 bytes
 // from `in` to `out` by one kind of instruction. The output of `keep_*` must be tagged as the input
-// is, that of `drop_*` not at all, and that of `half_*` for 16 bytes.
+// is, that of `drop_*` not at all, and that of `half_*` for 16 bytes. That of `chosen_*` has no
+// such tags, and yet depends on the input.
     .intel_syntax noprefix
     .section .note.GNU-stack, "", @progbits
 
@@ -78,6 +79,25 @@ indices:
     general drop_constant, "mov eax, 1"
     general drop_xor, "xor eax, eax"
     general drop_subtraction, "sub rax, rax"
+    general chosen_setcc, "cmp rax, 5", "mov eax, 0", "seta al"
+    general chosen_cmov, "test al, al", "mov eax, 1", "cmovs rax, rdi"
+    general chosen_borrow, "cmp rax, 5", "sbb rax, rax"
+    general chosen_rotation, "shr rax, 1", "mov eax, 0", "rcl rax, 1"
+    general chosen_stack_entry, "and eax, 8", "mov rax, [rsp + rax]"
+    general drop_flags, "cmp rax, 5", "cmp rdi, 5", "sbb rax, rax"
+
+    move chosen_branch
+    cmp byte ptr [rsi], 0
+    je 1f
+    mov qword ptr [rdi], 1
+1:  done chosen_branch
+
+    move drop_after_branch
+    cmp byte ptr [rsi], 0
+    je 1f
+    nop
+1:  mov qword ptr [rdi], 1
+    done drop_after_branch
 
     sse keep_sse, "paddd xmm2, xmm1", "pshufd xmm1, xmm2, 0x1b"
     sse keep_sse_halves, "movhlps xmm2, xmm1", "movlhps xmm2, xmm1", "movaps xmm1, xmm2"
