@@ -112,12 +112,12 @@ static void find_code(const struct dl_phdr_info *file, unsigned index) {
 
 static void fill_links(const struct masked_file *file) {
     const void **links = (const void **)links_of(file);
+    mask_helpers_link((void **)links);
     links[MASK_LINK_CALL / sizeof *links] = mask_link_call;
     links[MASK_LINK_JUMP / sizeof *links] = mask_link_jump;
     links[MASK_LINK_CALL_KEEPING / sizeof *links] = mask_link_keeping;
     links[MASK_LINK_STOP / sizeof *links] = mask_link_stop;
     links[MASK_LINK_FRESH / sizeof *links] = generator_link();
-    mask_helpers_link((void **)links);
     set_access(links, PAGE, PROT_READ);
     set_alone(file, *masking.is_single_threaded);
 }
