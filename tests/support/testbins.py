@@ -75,10 +75,16 @@ class Toy:
     """One build of the toy library, with its model, its driver and a key."""
 
     def __init__(
-        self, folder: Path, harden: Callable[..., Path], *flags: str, settings: str = ""
+        self,
+        folder: Path,
+        harden: Callable[..., Path],
+        *flags: str,
+        settings: str = "",
+        options: tuple[str, ...] = (),
     ) -> None:
         self.folder = folder
         self._harden = harden
+        self._options = options
         self.library = build_library(folder / "libtoy.so", SOURCES / "toy/toy.c", *flags)
         build(folder / "driver", SOURCES / "toy/driver.c", self.library)
         self._probe = build(folder / "probe.o", "-c", SOURCES / "runtime/probe.c")
@@ -93,7 +99,7 @@ class Toy:
         flags += (f"-Wl,-rpath,{self.folder}",)
         compiler = "c++" if source.suffix == ".cc" else "cc"
         stock = build(self.folder / source.stem, *inputs, *flags, compiler=compiler)
-        hardened = self._harden(stock, "--model", self.model)
+        hardened = self._harden(stock, "--model", self.model, *self._options)
         return Pair(Program(stock, self.folder), Program(hardened, self.folder))
 
 
