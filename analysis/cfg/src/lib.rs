@@ -59,12 +59,18 @@ pub struct Cfg {
 
 impl Cfg {
     pub fn recover(image: &Image) -> Result<Cfg, Error> {
+        Self::recover_with(image, &[])
+    }
+
+    /// Also starts from `entries`, for a file whose symbols and pointers now lead to stubs.
+    pub fn recover_with(image: &Image, entries: &[Vaddr]) -> Result<Cfg, Error> {
         let malformed = |cause| Error::Malformed {
             path: image.path().to_path_buf(),
             cause,
         };
         let unwind = Unwind::read(image).map_err(malformed)?;
-        let layout = layout::Layout::read(image, &unwind).map_err(malformed)?;
+        let mut layout = layout::Layout::read(image, &unwind).map_err(malformed)?;
+        layout.named.extend(entries.iter().map(|entry| entry.0));
         let found = explore::explore(image, &layout, &unwind);
         let mut cfg = assemble::assemble(layout, found, unwind);
         cfg.mark_non_returning();

@@ -110,6 +110,11 @@ pub const INSETS: &[Inset] = &[
         code: &own_gate("jnz {end}"),
         clobbers: &[],
     },
+    // The same in a masked file, where it leads to the function's copy at every level.
+    Inset {
+        code: &own_gate("jnbe {end}"),
+        clobbers: &[],
+    },
     // One end of a gate around instructions. Its WRPKRU is checked as every other is.
     Inset {
         code: &[

@@ -172,7 +172,10 @@ pub fn add_to_calls(
             },
         };
         moves.stubs.routes.insert(stub, route);
-        moves.stubs.gated.extend(entry);
+        moves
+            .stubs
+            .gated
+            .extend(entry.into_iter().chain((!is_slot).then_some(function)));
         if is_slot {
             let thunk = stub + THUNK_OFFSET;
             editor.patch(thunk, &relative(thunk, &THUNK, function)?)?;

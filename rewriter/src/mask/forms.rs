@@ -1,6 +1,6 @@
 //! The instructions whose memory form has no twin on registers, or means something else there.
 
-use iced_x86::{Code, EncodingKind, Instruction, Mnemonic, OpKind, Register, RflagsBits};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register, RflagsBits};
 
 use super::access::{Class, is_vector_move, on_shares, with_register};
 use super::emitter::Emitter;
@@ -42,6 +42,23 @@ fn only_selects(instruction: &Instruction, memory: Memory) -> bool {
             || (is_vector_move(instruction) && instruction.has_op_mask()))
 }
 
+/// The load's form on registers, where that has an opcode of its own.
+fn twin(load: Code) -> Option<Code> {
+    use Code::*;
+    Some(match load {
+        Movlps_xmm_m64 | Movlpd_xmm_m64 => Movsd_xmm_xmmm64,
+        Movhps_xmm_m64 | Movhpd_xmm_m64 => Movlhps_xmm_xmm,
+        VEX_Vmovlps_xmm_xmm_m64 | VEX_Vmovlpd_xmm_xmm_m64 => VEX_Vmovsd_xmm_xmm_xmm,
+        VEX_Vmovhps_xmm_xmm_m64 | VEX_Vmovhpd_xmm_xmm_m64 => VEX_Vmovlhps_xmm_xmm_xmm,
+        EVEX_Vmovlps_xmm_xmm_m64 | EVEX_Vmovlpd_xmm_xmm_m64 => EVEX_Vmovsd_xmm_k1z_xmm_xmm,
+        EVEX_Vmovhps_xmm_xmm_m64 | EVEX_Vmovhpd_xmm_xmm_m64 => EVEX_Vmovlhps_xmm_xmm_xmm,
+        VEX_Vbroadcastss_xmm_m32 => VEX_Vbroadcastss_xmm_xmm,
+        VEX_Vbroadcastss_ymm_m32 => VEX_Vbroadcastss_ymm_xmm,
+        VEX_Vbroadcastsd_ymm_m64 => VEX_Vbroadcastsd_ymm_xmm,
+        _ => return None,
+    })
+}
+
 impl Emitter<'_> {
     /// `None` for an instruction that is none of these.
     pub fn lower_special(
@@ -59,22 +76,8 @@ impl Emitter<'_> {
             Movlps | Movlpd | Vmovlps | Vmovlpd if memory.writes => {
                 self.move_vector_operand(instruction, memory, place)
             }
-            Movlps | Movlpd => self.load_half(instruction, place, Code::Movsd_xmm_xmmm64),
             Movhps | Movhpd | Vmovhps | Vmovhpd if memory.writes => {
                 self.store_high_half(instruction, place)
-            }
-            Movhps | Movhpd => self.load_half(instruction, place, Code::Movlhps_xmm_xmm),
-            Vmovlps | Vmovlpd if instruction.encoding() == EncodingKind::VEX => {
-                self.load_half(instruction, place, Code::VEX_Vmovsd_xmm_xmm_xmm)
-            }
-            Vmovlps | Vmovlpd => {
-                self.load_half(instruction, place, Code::EVEX_Vmovsd_xmm_k1z_xmm_xmm)
-            }
-            Vmovhps | Vmovhpd if instruction.encoding() == EncodingKind::VEX => {
-                self.load_half(instruction, place, Code::VEX_Vmovlhps_xmm_xmm_xmm)
-            }
-            Vmovhps | Vmovhpd => {
-                self.load_half(instruction, place, Code::EVEX_Vmovlhps_xmm_xmm_xmm)
             }
             Vbroadcasti128 | Vbroadcastf128 => {
                 let to = number(instruction.op0_register());
@@ -98,7 +101,7 @@ impl Emitter<'_> {
             Movd | Movq if instruction.op_register(1 - memory.operand).is_mm() => {
                 self.move_mmx(instruction, memory, place)
             }
-            _ => return None,
+            _ => self.load_for_twin(instruction, memory, place, twin(instruction.code())?),
         })
     }
 
@@ -148,10 +151,16 @@ impl Emitter<'_> {
         Some(())
     }
 
-    fn load_half(&mut self, instruction: &Instruction, place: Place, code: Code) -> Option<()> {
+    fn load_for_twin(
+        &mut self,
+        instruction: &Instruction,
+        memory: Memory,
+        place: Place,
+        code: Code,
+    ) -> Option<()> {
         let value = self.take_vector(ANY)?;
-        self.load_vector(value, 8, place)?;
-        let mut changed = with_register(instruction, instruction.op_count() - 1, xmm(value));
+        self.load_vector(value, memory.size, place)?;
+        let mut changed = with_register(instruction, memory.operand, xmm(value));
         changed.set_code(code);
         self.code.put(&changed)
     }

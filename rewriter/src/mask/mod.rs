@@ -101,8 +101,8 @@ fn translate(
     hints: &Hints,
     summary: &mut Summary,
 ) -> Result<Assembly> {
-    let routine = Routine::new(source, function);
-    let slots = Slots::assign(source, function, &routine, settings.generator);
+    let mut routine = Routine::new(source, function);
+    let slots = Slots::assign(source, function, &mut routine, settings.generator);
     let emitter = Emitter::new(source, settings, &routine, &slots);
     let Some(versions) = Versions::write(emitter, effort(hints, function, &routine)) else {
         bail!(
@@ -161,7 +161,7 @@ pub(crate) fn add(
             )?,
             variables: &request.variables.pages,
         };
-        let cfg = Cfg::recover(gated)?;
+        let cfg = Cfg::recover_with(gated, &stubs.gated)?;
         let source = Source::new(gated, &cfg, stubs, &unwind::landing_pads(gated));
         let mut summary = Summary::default();
         let copies: Vec<Assembly> = (source.functions())

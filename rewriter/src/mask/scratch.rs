@@ -21,6 +21,8 @@ const CELL: i64 = 64;
 const CELLS: u32 = ((mask::SPILL_DEPTH - RED_ZONE) / CELL) as u32;
 /// How far ahead the next use of a register is looked for.
 const HORIZON: usize = 48;
+const MOST_PARKED: usize = 4;
+const MOST_SPILLED: usize = 2;
 
 #[derive(Clone, Copy)]
 struct Spill {
@@ -78,7 +80,13 @@ impl Emitter<'_> {
             }
             _ => step.vectors,
         };
-        self.give_back(step.general, vectors)
+        // The oldest loans end, so that this instruction finds room for its own.
+        let parked = self.borrowed.parked.iter().rev().skip(MOST_PARKED);
+        let spilled = self.borrowed.spilled.iter().rev().skip(MOST_SPILLED);
+        self.give_back(
+            parked.fold(step.general, |set, old| set | 1 << old.0),
+            spilled.fold(vectors, |set, old| set | 1 << old.register),
+        )
     }
 
     pub fn give_back(&mut self, general: u32, vectors: u32) -> Option<()> {
@@ -132,7 +140,6 @@ impl Emitter<'_> {
         live_vectors(self.live) & !self.borrowed.spilled()
             | self.taken_vectors
             | self.borrowed.homes()
-            | self.slots.registers()
     }
 
     pub fn free_general(&self) -> u32 {
@@ -201,7 +208,7 @@ impl Emitter<'_> {
                     | self.taken_vectors
                     | self.borrowed.homes()
                     | self.borrowed.spilled();
-                let live = live_vectors(self.live) & !self.slots.registers();
+                let live = live_vectors(self.live);
                 let register = self.least_needed(allowed & live & !busy, |step| step.vectors)?;
                 self.spill(1 << register)?;
                 register

@@ -17,7 +17,7 @@ use super::shares::Place;
 use super::source::{Call, Source};
 
 /// Left for the values that replacements work on.
-const TEMPORARIES: usize = 3;
+const TEMPORARIES: usize = 4;
 /// How many accesses one in a loop counts as.
 const LOOP_WEIGHT: usize = 8;
 
@@ -37,7 +37,7 @@ struct Use {
     is_movable: bool,
 }
 
-fn uses_in(step: &Step) -> impl Iterator<Item = Use> {
+fn uses_in(step: &Step) -> impl Iterator<Item = Use> + use<> {
     let instruction = &step.instruction;
     let is_frame =
         |base| base == Register::RSP || (base == Register::RBP && step.heights.rbp.is_some());
@@ -154,10 +154,11 @@ fn candidates(routine: &Routine) -> Vec<i64> {
 }
 
 impl Slots {
+    /// From now on the routine counts the slots' registers as its own.
     pub fn assign(
         source: &Source,
         function: &Function,
-        routine: &Routine,
+        routine: &mut Routine,
         generator: Generator,
     ) -> Self {
         let spare = routine.spare_vectors();
@@ -185,15 +186,18 @@ impl Slots {
                         .height
                         .is_none_or(|height| !registers.contains_key(&height))
             });
+        let all: u32 = registers.values().map(|register| 1 << register).sum();
+        for step in &mut routine.steps {
+            let named = uses_in(step).filter_map(|one| registers.get(&one.height?));
+            step.vectors |= named.fold(0, |set, register| set | 1 << register);
+            step.before.xmm |= all;
+            step.after.xmm |= all;
+        }
         Self {
             registers,
             generator,
             writes_frame,
         }
-    }
-
-    pub fn registers(&self) -> u32 {
-        self.registers.values().map(|register| 1 << register).sum()
     }
 
     pub fn place_at(&self, height: Option<i64>) -> Option<Place> {
