@@ -163,16 +163,6 @@ static void instructions(struct area *area) {
     report_text("text", area->text, sizeof area->text);
 }
 
-static void product(struct area *area) {
-    void *pointer = area;
-    __asm__ volatile("imul (%0), %0" : "+r"(pointer) : : "memory", "cc");
-}
-
-static void state(struct area *area) {
-    void *aligned = (void *)(((uintptr_t)area->large + 63) & -64UL);
-    __asm__ volatile("xsave (%0)" : : "r"(aligned), "a"(3), "d"(0) : "memory");
-}
-
 static void closed(struct area *area) {
     report("refused", pipe(area->ends) == -1 && errno == EFAULT);
     fflush(stdout);
@@ -261,14 +251,29 @@ void with_area(void (*function)(void *area)) {
 
 void use_in_library(const char *name, void *area, int number) {
 #else
+static void product(struct area *area) {
+    void *pointer = area;
+    __asm__ volatile("imul (%0), %0" : "+r"(pointer) : : "memory", "cc");
+}
+
+static void state(struct area *area) {
+    void *aligned = (void *)(((uintptr_t)area->large + 63) & -64UL);
+    __asm__ volatile("xsave (%0)" : : "r"(aligned), "a"(3), "d"(0) : "memory");
+}
+
 void use_in_program(const char *name, void *area, int number) {
 #endif
     static const struct {
         const char *name;
         void (*run)(struct area *);
-    } uses[] = {{"kernel", kernel},   {"streams", streams}, {"library", library},
-                {"product", product}, {"state", state},     {"instructions", instructions},
-                {"closed", closed},   {"blocks", blocks}};
+    } uses[] = {
+        {"kernel", kernel},   {"streams", streams},
+        {"library", library}, {"instructions", instructions},
+        {"closed", closed},   {"blocks", blocks},
+#ifndef IN_LIBRARY
+        {"product", product}, {"state", state},
+#endif
+    };
     if (!strcmp(name, "threads"))
         threads(area, number);
     for (size_t i = 0; i < sizeof uses / sizeof *uses; i++)
