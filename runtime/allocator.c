@@ -24,21 +24,25 @@ static struct {
 
 #define FIND_HOME() find_home(__builtin_frame_address(0))
 
-static inline void *labelled(void *object, struct home home) {
-    if (home.site && object)
+static inline void *labelled(void *object, size_t size, struct home home) {
+    if (home.site && object && thread.level)
         heap_label(object, home.site);
+    if (home.feeds_pool && object)
+        page_kinds_set(object, size, PAGE_OF_POOL);
     return object;
 }
 
 // Own code may allocate a secret's memory with the domain closed.
 static void *allocate_aligned(struct home home, size_t alignment, size_t size) {
-    return thread.level ? labelled(heap_allocate_aligned(home.domain, alignment, size), home)
-                        : call_service(SERVICE_ALLOCATE, (void *)alignment, size, CONNECTION);
+    void *object = thread.level
+                       ? heap_allocate_aligned(home.domain, alignment, size)
+                       : call_service(SERVICE_ALLOCATE, (void *)alignment, size, CONNECTION);
+    return labelled(object, size, home);
 }
 
 static inline void *allocate(struct home home, size_t size) {
     return !home.is_protected ? malloc(size)
-           : thread.level     ? labelled(heap_allocate(home.domain, size), home)
+           : thread.level     ? labelled(heap_allocate(home.domain, size), size, home)
                               : allocate_aligned(home, 0, size);
 }
 

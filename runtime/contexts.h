@@ -81,6 +81,7 @@ static __attribute__((noinline)) uint32_t walk_tree(const struct tree *tree, uin
 
 struct home {
     bool is_protected;
+    bool feeds_pool;
     uint8_t domain;
     uint32_t site; // 0 if the call named its heap.
 };
@@ -91,13 +92,16 @@ static inline struct home find_home(uintptr_t *frame) {
     struct home home = {.is_protected = verdict != VERDICT_ORDINARY, .domain = CONNECTION};
     if (verdict == VERDICT_NONE) {
         home.site = walk_tree(&sealed.trees[CONNECTION], frame);
-        if (!home.site && sealed.own_tree.edges)
-            home.site = own_site(frame);
+        if (!home.site && sealed.own_tree.edges) {
+            struct own_rule rule = own_rule_for(frame);
+            home.site = rule.site;
+            home.feeds_pool = rule.feeds_pool;
+        }
         home.is_protected = home.site;
     }
     if (thread.level != LEVEL_LONG_TERM || !home.is_protected || verdict == VERDICT_CONNECTION)
         return home;
     uint32_t site =
         walk_tree(&sealed.trees[LONG_TERM], verdict == VERDICT_EITHER ? thread.site_frame : frame);
-    return site ? (struct home){true, LONG_TERM, site} : home;
+    return site ? (struct home){.is_protected = true, .domain = LONG_TERM, .site = site} : home;
 }

@@ -93,7 +93,7 @@ static bool decide(struct signal_frame *frame, enum domain domain, void *address
     bool admitted = may_be_admitted && admission_grant(&fault);
     enum admission own = REFUSED;
     if (domain == CONNECTION && thread.level == LEVEL_OUTSIDE && sealed.own->permit_count)
-        own = own_admission_grant(fault.calls[0]);
+        own = own_admission_grant(fault.calls[0], fault.address);
     if (sealed.log_name)
         violation_log(&fault, admitted || own != REFUSED);
     if (admitted || own == UNTIL_RETURN) {

@@ -25,6 +25,10 @@ static inline uint32_t own_place_of(uintptr_t address) {
     return image ? own_file(image)->first_place + (address - sealed.biases[image]) : 0;
 }
 
+static inline bool own_permit_holds(uint32_t place, uint32_t fact) {
+    return permit_holds(sealed.own_permits, sealed.own->permit_count, place, fact);
+}
+
 // own_gate.S
 void own_gate(void);
 extern const char own_return[], own_admitted_return[];
@@ -38,16 +42,24 @@ void vfork_prepare(void);
 int vfork_finish(int result);
 
 // own_memory.c
-// The allocating call's place if a rule protects what it makes, and otherwise 0. `frame` is the
-// frame pointer of the function that it called.
-uint32_t own_site(uintptr_t *frame);
+struct own_rule {
+    uint32_t site; // The allocating call's place if a rule protects what it makes, and otherwise 0.
+    bool feeds_pool;
+};
+// `frame` is the frame pointer of the function that the program called.
+struct own_rule own_rule_for(uintptr_t *frame);
 void remember_protected(const void *start, size_t size);
 bool is_protected(uintptr_t address);
 
+// page_kinds.c. A page keeps its kind when it is freed, until own code maps it again.
+enum page_kind { PAGE_OTHER, PAGE_OF_MAPPING, PAGE_OF_POOL };
+void page_kinds_set(const void *start, size_t size, enum page_kind kind);
+enum page_kind page_kind_at(uintptr_t address);
+
 // own_admission.c
 enum admission { REFUSED, FOR_ONE_STEP, UNTIL_RETURN };
-enum admission own_admission_grant(uintptr_t instruction);
-bool own_admission_allows_call(void);
+enum admission own_admission_grant(uintptr_t instruction, uintptr_t address);
+bool own_admission_allows_call(bool is_for_pool);
 void own_admission_abandon(void);
 
 // pools.c

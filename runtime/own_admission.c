@@ -1,5 +1,6 @@
 // Lets own code that no trace saw reach a secret, by the rule in `docs/programs.md`: the pointer
-// was loaded from memory, not computed, and the path to the access is new.
+// was loaded from memory, not computed, and the path to the access is new or the memory is a
+// pool's.
 #include "own.h"
 
 #include <stdlib.h>
@@ -12,18 +13,15 @@ struct walk {
     uintptr_t fault; // Or 0, to start at the first own frame.
     bool started;
     bool left_libc; // Something else ran below the innermost own frame.
+    bool is_for_pool;
     bool is_loaded;
-    bool is_new;
+    bool is_expected;
     bool is_open_already;
     unsigned own_frames;
     unsigned further;
     bool ends_with_next;
     uintptr_t *slot; // Of the return address at which an admission can end.
 };
-
-static bool is_known(uint32_t place, uint32_t fact) {
-    return permit_holds(sealed.own_permits, sealed.own->permit_count, place, fact);
-}
 
 static void note_slot(struct walk *walk, struct _Unwind_Context *context, uintptr_t address) {
     uintptr_t *slot = (uintptr_t *)_Unwind_GetCFA(context) - 1;
@@ -53,22 +51,23 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
     if (!walk->own_frames++) {
         if (!interrupted && !walk->left_libc)
             note_slot(walk, context, address);
-        walk->ends_with_next = interrupted && is_known(place, OWN_PERMIT_BRIEF);
+        walk->ends_with_next = interrupted && own_permit_holds(place, OWN_PERMIT_BRIEF);
+        walk->is_expected = walk->is_for_pool && own_permit_holds(place, OWN_PERMIT_USES_POOL);
     }
-    walk->is_new |= is_known(place, OWN_PERMIT_UNSEEN);
+    walk->is_expected |= own_permit_holds(place, OWN_PERMIT_UNSEEN);
     if (walk->is_loaded)
         return ++walk->further < FURTHER_CALLS ? _URC_NO_REASON : _URC_END_OF_STACK;
-    walk->is_loaded = is_known(place, OWN_PERMIT_LOADS);
-    return walk->is_loaded || is_known(place, OWN_PERMIT_PASSES) ? _URC_NO_REASON
-                                                                 : _URC_END_OF_STACK;
+    walk->is_loaded = own_permit_holds(place, OWN_PERMIT_LOADS);
+    return walk->is_loaded || own_permit_holds(place, OWN_PERMIT_PASSES) ? _URC_NO_REASON
+                                                                         : _URC_END_OF_STACK;
 }
 
-enum admission own_admission_grant(uintptr_t instruction) {
-    struct walk walk = {.fault = instruction};
+enum admission own_admission_grant(uintptr_t instruction, uintptr_t address) {
+    struct walk walk = {.fault = instruction, .is_for_pool = page_kind_at(address) == PAGE_OF_POOL};
     _Unwind_Backtrace(visit, &walk);
     if (walk.is_open_already)
         return UNTIL_RETURN;
-    if (!walk.is_loaded || !walk.is_new)
+    if (!walk.is_loaded || !walk.is_expected)
         return REFUSED;
     if (!walk.slot || thread.own_diverted)
         return FOR_ONE_STEP;
@@ -77,10 +76,10 @@ enum admission own_admission_grant(uintptr_t instruction) {
     return UNTIL_RETURN;
 }
 
-bool own_admission_allows_call(void) {
-    struct walk walk = {.started = true, .left_libc = true};
+bool own_admission_allows_call(bool is_for_pool) {
+    struct walk walk = {.started = true, .left_libc = true, .is_for_pool = is_for_pool};
     _Unwind_Backtrace(visit, &walk);
-    return walk.is_open_already || (walk.is_loaded && walk.is_new) || sealed.log_name;
+    return walk.is_open_already || (walk.is_loaded && walk.is_expected) || sealed.log_name;
 }
 
 void own_admission_abandon(void) {

@@ -8,20 +8,25 @@
 
 enum { ARGUMENT_REGISTERS = 6, KIND_MASK = 3 << OWN_KIND_BIT };
 
-static bool passes_protected(uint32_t word, const uintptr_t *arguments) {
+static bool passes(bool (*is_wanted)(uintptr_t), uint32_t word, const uintptr_t *arguments) {
     for (unsigned i = 0; i < ARGUMENT_REGISTERS; i++)
-        if (word >> (OWN_CHECKED_BIT + i) & 1 && is_protected(arguments[i]))
+        if (word >> (OWN_CHECKED_BIT + i) & 1 && is_wanted(arguments[i]))
             return true;
     return false;
+}
+
+static bool is_protected_outside_pools(uintptr_t address) {
+    return is_protected(address) && page_kind_at(address) != PAGE_OF_POOL;
 }
 
 // A system call on closed memory fails with no fault, so these gates look at the arguments first.
 unsigned own_gate_choose(uint32_t word, const uintptr_t *arguments) {
     unsigned kind = (word & KIND_MASK) >> OWN_KIND_BIT;
-    if (word & OWN_POOL || !passes_protected(word, arguments))
+    if (word & OWN_POOL || !passes(is_protected, word, arguments))
         return word;
     int error = errno;
-    kind = kind == OWN_PLAIN && own_admission_allows_call() ? OWN_OPENS : OWN_PLAIN;
+    bool is_for_pool = !passes(is_protected_outside_pools, word, arguments);
+    kind = kind == OWN_PLAIN && own_admission_allows_call(is_for_pool) ? OWN_OPENS : OWN_PLAIN;
     errno = error;
     return (word & ~KIND_MASK) | kind << OWN_KIND_BIT;
 }

@@ -10,18 +10,18 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { MOST_MAPPINGS = 32, FIRST_LINE_SIZE = 120 };
+enum { MOST_SPANS = 32, FIRST_LINE_SIZE = 120 };
 
-// Only `is_protected` reads these, so a stale or a missing one opens nothing.
-static struct span mappings[MOST_MAPPINGS];
-static unsigned mapping_count;
+// Keyed variables. Only `is_protected` reads these, so a stale or a missing one opens nothing.
+static struct span spans[MOST_SPANS];
+static unsigned span_count;
 
 static bool is_gate_return(uintptr_t address) {
     return address == (uintptr_t)own_return || address == (uintptr_t)outer_return ||
            address == (uintptr_t)raised_return;
 }
 
-uint32_t own_site(uintptr_t *frame) {
+struct own_rule own_rule_for(uintptr_t *frame) {
     const struct tree *tree = &sealed.own_tree;
     struct cursor at = above_frame(frame, false);
     uint32_t site = 0;
@@ -37,28 +37,30 @@ uint32_t own_site(uintptr_t *frame) {
         site = site ? site : place;
         node = edge->next;
         if (node == NODE_LEAF)
-            return site;
+            return (struct own_rule){site, own_permit_holds(place - 1, OWN_PERMIT_FEEDS_POOL)};
         follow(&at, edge, caller);
     }
-    return 0;
+    return (struct own_rule){0};
 }
 
-#define IS_SECRET() own_site(__builtin_frame_address(0))
+#define RULE() own_rule_for(__builtin_frame_address(0))
+#define IS_SECRET() RULE().site
 
 void remember_protected(const void *start, size_t size) {
-    unsigned index = __atomic_fetch_add(&mapping_count, 1, __ATOMIC_RELAXED);
-    mappings[index % MOST_MAPPINGS] = (struct span){start, size};
+    unsigned index = __atomic_fetch_add(&span_count, 1, __ATOMIC_RELAXED);
+    spans[index % MOST_SPANS] = (struct span){start, size};
 }
 
 bool is_protected(uintptr_t address) {
     if (IS_MASKED && mask_alias_of(address))
         return true;
     if (is_on_protected_stack(address) || heap_holds((void *)address) ||
+        page_kind_at(address) != PAGE_OTHER ||
         address - ((uintptr_t)__builtin_thread_pointer() + sealed.own->thread_pages_offset) <
             sealed.own->thread_pages_size)
         return true;
-    for (unsigned i = 0; i < mapping_count && i < MOST_MAPPINGS; i++)
-        if (is_within(mappings[i].start, mappings[i].size, address))
+    for (unsigned i = 0; i < span_count && i < MOST_SPANS; i++)
+        if (is_within(spans[i].start, spans[i].size, address))
             return true;
     return false;
 }
@@ -74,17 +76,20 @@ static void *protect_scratch(void *start, size_t size, int protection) {
 
 EXPORT void *harden_mmap(void *hint, size_t size, int protection, int flags, int file,
                          off_t offset) {
-    bool is_secret = IS_SECRET();
+    struct own_rule rule = RULE();
     bool is_scratch = walk_tree(&sealed.trees[CONNECTION], __builtin_frame_address(0));
     void *start = mmap(hint, size, protection, flags, file, offset);
     if (is_scratch && flags & MAP_ANONYMOUS && start != MAP_FAILED)
         return protect_scratch(start, size, protection);
-    if (!is_secret || start == MAP_FAILED)
+    if (start == MAP_FAILED)
+        return start;
+    enum page_kind keyed = rule.feeds_pool ? PAGE_OF_POOL : PAGE_OF_MAPPING;
+    page_kinds_set(start, size, rule.site ? keyed : PAGE_OTHER);
+    if (!rule.site)
         return start;
     if (!pages_protect_as(CONNECTION, start, size, protection))
         stop_running("cannot protect a mapping; raise vm.max_map_count");
     pages_lock(start, size);
-    remember_protected(start, size);
     return start;
 }
 

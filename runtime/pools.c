@@ -59,7 +59,9 @@ void pools_forget(void *block) {
 }
 
 void *pool_replace(void *piece, uint32_t word, const uintptr_t *arguments, uintptr_t *frame) {
-    if (!piece || !own_site(frame))
+    struct own_rule rule = own_rule_for(frame);
+    // One that was replaced before may have come back through a free list.
+    if (!piece || !rule.site || heap_holds(piece))
         return piece;
     // The argument may be an `int`, with anything above it.
     uint32_t size = arguments[__builtin_ctz(word >> OWN_CHECKED_BIT)];
@@ -71,6 +73,8 @@ void *pool_replace(void *piece, uint32_t word, const uintptr_t *arguments, uintp
     struct tie *tie = malloc(sizeof *tie);
     if (!object || !tie)
         stop_running("out of memory for a protected piece of a pool");
+    if (rule.feeds_pool)
+        page_kinds_set(object, size, PAGE_OF_POOL);
     pthread_mutex_lock(&mutex);
     *tie = (struct tie){*bucket, (uintptr_t)piece, object};
     *bucket = tie;

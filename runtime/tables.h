@@ -104,7 +104,14 @@ struct own_file {
 };
 
 // The facts of own permits; `own_admission.c` uses them.
-enum { OWN_PERMIT_UNSEEN = 1, OWN_PERMIT_LOADS, OWN_PERMIT_PASSES, OWN_PERMIT_BRIEF };
+enum {
+    OWN_PERMIT_UNSEEN = 1,
+    OWN_PERMIT_LOADS,
+    OWN_PERMIT_PASSES,
+    OWN_PERMIT_BRIEF,
+    OWN_PERMIT_USES_POOL,
+    OWN_PERMIT_FEEDS_POOL,
+};
 
 // Comes after the log's name, aligned to four bytes. Then follow the files, a tree's index and
 // edges, the permits, and the names.

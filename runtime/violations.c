@@ -75,6 +75,12 @@ static const char *memory_of(const struct fault *fault) {
                                                  : "globals";
 }
 
+// The log's `memory` counts these as globals.
+static bool is_in_mapping(const struct fault *fault) {
+    return !heap_holds((void *)fault->address) &&
+           (page_kind_at(fault->address) != PAGE_OTHER || !is_protected(fault->address));
+}
+
 void name_code(uintptr_t address, char name[CODE_NAME_SIZE]) {
     struct location at = locate(address);
     snprintf(name, CODE_NAME_SIZE, "%s+%#lx", at.file, at.offset);
@@ -84,8 +90,9 @@ static void describe(const struct fault *fault, char *text, size_t size) {
     char at[CODE_NAME_SIZE];
     name_code(fault->calls[0], at);
     snprintf(text, size, "the instruction at %s %s %#lx in the %s of domain '%s' (%s secrets)", at,
-             fault->wrote ? "wrote to" : "read", fault->address, memory_of(fault),
-             sealed.tables->domain, domain_names[fault->domain]);
+             fault->wrote ? "wrote to" : "read", fault->address,
+             is_in_mapping(fault) ? "mappings" : memory_of(fault), sealed.tables->domain,
+             domain_names[fault->domain]);
 }
 
 // A helper or a stand-in works for an instruction of masked code, so that one is named instead.
@@ -188,9 +195,9 @@ static void append_location(struct record *record, struct location at) {
 static void compose(struct record *record, const struct fault *fault, bool admitted) {
     append(record,
            "{\"kind\":\"harden-violation\",\"schema\":1,\"sources\":\"%s\",\"domain\":\"%s\","
-           "\"wrote\":%s,\"admitted\":%s,\"memory\":\"%s\",\"object\":",
+           "\"wrote\":%s,\"admitted\":%s,\"memory\":\"%s\",\"mapping\":%s,\"object\":",
            sealed.tables->sources, domain_names[fault->domain], fault->wrote ? "true" : "false",
-           admitted ? "true" : "false", memory_of(fault));
+           admitted ? "true" : "false", memory_of(fault), is_in_mapping(fault) ? "true" : "false");
     if (fault->site) {
         append(record, "{\"size\":%zu,\"offset\":%zu,\"site\":", fault->object_size, fault->offset);
         append_location(record, locate_site(fault->site));

@@ -46,6 +46,9 @@ pub struct Violation {
     pub admitted: bool,
     /// `heap`, `stack` or `globals`.
     pub memory: String,
+    /// It is a mapping, which `memory` counts as `globals`.
+    #[serde(default)]
+    pub mapping: bool,
     pub object: Option<Object>,
     /// The instruction, and then return addresses.
     pub calls: Vec<Location>,

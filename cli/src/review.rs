@@ -41,7 +41,11 @@ fn write_violation(
         out,
         "\n{} the {} of the {} domain; {}",
         if violation.wrote { "Wrote to" } else { "Read" },
-        printable(&violation.memory),
+        printable(if violation.mapping {
+            "mappings"
+        } else {
+            &violation.memory
+        }),
         violation.domain.name(),
         if violation.admitted {
             "a rule for unseen paths allows it"

@@ -141,6 +141,9 @@ pub struct Workload {
     /// Own code that computed with a secret-dependent value which it got in a register.
     #[serde(default)]
     pub handlers: BTreeSet<Touch>,
+    /// A function whose results advanced through a holder, as an allocator's do through a block.
+    #[serde(default)]
+    pub pools: BTreeSet<(Place, Holder)>,
     /// With the number of bytes.
     #[serde(with = "pairs")]
     pub outlets: BTreeMap<Outlet, u64>,

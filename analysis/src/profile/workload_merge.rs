@@ -106,6 +106,10 @@ impl Workload {
             let all = self.touches.entry(holder.renumber(new)).or_default();
             all.extend(touches.into_iter().map(|touch| places(touch, new)));
         }
+        for (function, block) in other.pools {
+            self.pools
+                .insert((place(function, new), block.renumber(new)));
+        }
         for (outlet, bytes) in other.outlets {
             let at = places(outlet.at, new);
             let sum = self.outlets.entry(Outlet { at, ..outlet }).or_default();

@@ -74,6 +74,8 @@ fn own_tables(program: &Program, files: &[Output], placed: &[Placed]) -> Result<
             OwnFact::Loads => Fact::Loads,
             OwnFact::Passes => Fact::Passes,
             OwnFact::Brief => Fact::Brief,
+            OwnFact::UsesPool => Fact::UsesPool,
+            OwnFact::FeedsPool => Fact::FeedsPool,
         },
     });
     Ok(tables::Own {

@@ -91,6 +91,10 @@ pub enum Fact {
     Passes,
     /// An own function that calls no other.
     Brief,
+    /// Own code that may meet any piece of a pool.
+    UsesPool,
+    /// The call that ends a rule for a pool's memory.
+    FeedsPool,
 }
 
 #[derive(Default)]
@@ -242,6 +246,8 @@ impl Permit {
             Fact::KeyOperation | Fact::Loads => 2,
             Fact::Passes => 3,
             Fact::Brief => 4,
+            Fact::UsesPool => 5,
+            Fact::FeedsPool => 6,
             Fact::Handles(image, site) => places.of(image, site)?,
         };
         let start = places.of(self.image, self.code.start)?;

@@ -60,7 +60,11 @@ pub fn plan(
     for &entry in code.routines.keys().filter(|_| guards_system_calls) {
         for (at, call) in code.sites(entry) {
             let unknown = unknown_arguments(pointers, entry, call);
-            if code.work(call) == Some(Work::System) && unknown != 0 && code.can_gate(at, call) {
+            // The table of the C library's functions lacks the rarer system calls.
+            let may_be_system = code.work(call) == Some(Work::System)
+                || (code.work(call) == Some(Work::Other)
+                    && secrets.shared_pools.users.contains(&at));
+            if may_be_system && unknown != 0 && code.can_gate(at, call) {
                 calls.insert(at, (OwnKind::Checks, unknown, Why::Inferred));
             }
         }

@@ -7,6 +7,7 @@ mod inferred;
 mod opening;
 mod permits;
 mod pointers;
+mod pools;
 mod secrets;
 mod trace;
 
@@ -191,6 +192,17 @@ impl Program {
                 entry.address()
             ),
         };
+        let warn_of_pool = |&entry: &Place| Warning {
+            file: code.file(entry).name.clone(),
+            imports: Vec::new(),
+            text: format!(
+                "the allocator at {} has secrets in blocks that are protected whole; with other \
+                 inputs they may land in another block, and public pieces in a protected one are \
+                 slow, so check with `harden scan` and stage with --on-violation log",
+                entry.address()
+            ),
+        };
+        let of_pools = secrets.shared_pools.whole.iter().map(warn_of_pool);
         Self {
             edges: tree::join(
                 BTreeMap::new(),
@@ -206,7 +218,12 @@ impl Program {
             reads_secret_input: secrets.reads_secret_input
                 || reads_line_into_secret(code, &pointers),
             secrets: secrets.listed.iter().cloned().collect(),
-            warnings: opening.unreachable.iter().map(warn).collect(),
+            warnings: opening
+                .unreachable
+                .iter()
+                .map(warn)
+                .chain(of_pools)
+                .collect(),
             inside: closing.inside,
             gates,
             ..Self::default()

@@ -51,6 +51,7 @@ pub struct Opening<'a> {
     code: &'a Code,
     trace: &'a Trace<'a>,
     pointers: &'a Pointers<'a>,
+    for_pools: &'a BTreeSet<Place>,
     open: BTreeMap<Place, Need>,
     pub needy: BTreeMap<Place, Why>,
     /// Needy calls that have no gate, and count on their function being open.
@@ -75,13 +76,14 @@ impl<'a> Opening<'a> {
         code: &'a Code,
         trace: &'a Trace,
         pointers: &'a Pointers,
-        secrets: &Secrets,
+        secrets: &'a Secrets,
     ) -> Self {
         let pairs = secrets.touches.iter().flat_map(|touch| touch.windows(2));
         let mut opening = Self {
             code,
             trace,
             pointers,
+            for_pools: &secrets.for_pools,
             open: BTreeMap::new(),
             needy: BTreeMap::new(),
             relying: HashSet::new(),
@@ -340,7 +342,8 @@ impl<'a> Opening<'a> {
             .sites(owner)
             .filter(|(at, _)| self.needy.contains_key(at));
         let has_many = self.code.is_pure_function(owner) && needy.count() >= MANY_GATES;
-        !is_long && (has_many || is_hot(cost) || self.code.is_in_pure_loop(at))
+        let is_too_wide = self.for_pools.contains(&at) && self.code.calculates_addresses(owner);
+        !is_long && !is_too_wide && (has_many || is_hot(cost) || self.code.is_in_pure_loop(at))
     }
 
     fn place_gate(&mut self, at: Place) {

@@ -1,12 +1,13 @@
 //! What the runtime must know of own code to tell a new path to a secret from a bug.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use harden_elf::Vaddr;
 
 use super::code::{Callee, Code};
 use super::pointers::{Flow, Pointers, each_bit};
+use super::pools::Pools;
 use super::secrets::Secrets;
 use super::trace::Trace;
 use crate::profile::Place;
@@ -21,6 +22,10 @@ pub enum OwnFact {
     Passes,
     /// It calls no own code, so an admission may last until it returns.
     Brief,
+    /// It may meet any piece of a pool that has keyed ones.
+    UsesPool,
+    /// It ends a rule that keys a pool's memory.
+    FeedsPool,
 }
 
 #[derive(Debug)]
@@ -31,13 +36,7 @@ pub struct OwnPermit {
 }
 
 /// Only the listed code is ever asked about, so a range may run over whatever lies between.
-fn join(fact: OwnFact, mut code: Vec<(Place, Vaddr, bool)>, permits: &mut Vec<OwnPermit>) {
-    code.sort_unstable();
-    code.dedup_by(|later, earlier| {
-        let is_same = later.0 == earlier.0;
-        earlier.2 |= is_same && later.2;
-        is_same
-    });
+fn join(fact: OwnFact, code: &[(Place, Vaddr, bool)], permits: &mut Vec<OwnPermit>) {
     let runs = code.chunk_by(|one, next| one.2 == next.2 && one.0.member() == next.0.member());
     permits.extend(runs.filter(|run| run[0].2).map(|run| OwnPermit {
         fact,
@@ -46,9 +45,16 @@ fn join(fact: OwnFact, mut code: Vec<(Place, Vaddr, bool)>, permits: &mut Vec<Ow
     }));
 }
 
-pub fn plan(code: &Code, trace: &Trace, pointers: &Pointers, secrets: &Secrets) -> Vec<OwnPermit> {
-    let accessors: HashSet<Place> = secrets.touches.iter().map(|touch| touch[0]).collect();
-    let mut lists: [Vec<(Place, Vaddr, bool)>; 4] = Default::default();
+/// An access or a call.
+struct Use {
+    end: Vaddr,
+    loads: bool,
+    passes: bool,
+    is_brief: bool,
+}
+
+fn uses(code: &Code, pointers: &Pointers) -> BTreeMap<Place, Use> {
+    let mut uses = BTreeMap::new();
     for (&entry, routine) in &code.routines {
         let is_brief = routine
             .calls
@@ -76,22 +82,55 @@ pub fn plan(code: &Code, trace: &Trace, pointers: &Pointers, secrets: &Secrets) 
             let loads = flow.loaded
                 || flow.is_own_secret()
                 || (is_given && code.address_taken.contains(&entry));
-            // What loaded a pointer to protected memory in the trace may do so for any caller.
-            let is_new = !trace.ran(at) || (loads && accessors.contains(&at));
-            for (list, holds) in lists.iter_mut().zip([is_new, loads, is_given, is_brief]) {
-                list.push((at, end, holds));
-            }
+            let known = uses.entry(at).or_insert(Use {
+                end,
+                loads,
+                passes: is_given,
+                is_brief,
+            });
+            known.end = known.end.max(end);
+            known.loads |= loads;
+            known.passes |= is_given;
+            known.is_brief |= is_brief;
         }
     }
-    let mut permits = Vec::new();
-    let facts = [
-        OwnFact::Unseen,
-        OwnFact::Loads,
-        OwnFact::Passes,
-        OwnFact::Brief,
-    ];
-    for (fact, list) in facts.into_iter().zip(lists) {
-        join(fact, list, &mut permits);
+    uses
+}
+
+/// A pointer that reached a pool in the trace counts as loaded, however it was made.
+fn trust_pool_pointers(uses: &mut BTreeMap<Place, Use>, pools: &Pools) {
+    for touch in &pools.touches {
+        let decides = |at: &&Place| uses.get(at).is_some_and(|one| one.loads || !one.passes);
+        if let Some(one) = touch.iter().find(decides).and_then(|at| uses.get_mut(at)) {
+            one.loads = true;
+        }
     }
+}
+
+pub fn plan(code: &Code, trace: &Trace, pointers: &Pointers, secrets: &Secrets) -> Vec<OwnPermit> {
+    let accessors: HashSet<Place> = secrets.touches.iter().map(|touch| touch[0]).collect();
+    let pools = &secrets.shared_pools;
+    let mut uses = uses(code, pointers);
+    trust_pool_pointers(&mut uses, pools);
+    let mut permits = Vec::new();
+    let mut add = |fact, holds: &dyn Fn(&Place, &Use) -> bool| {
+        let all = Vec::from_iter(uses.iter().map(|(at, one)| (*at, one.end, holds(at, one))));
+        join(fact, &all, &mut permits);
+    };
+    // What loaded a pointer to protected memory in the trace may do so for any caller.
+    add(OwnFact::Unseen, &|at, one| {
+        !trace.ran(*at) || (one.loads && accessors.contains(at))
+    });
+    add(OwnFact::Loads, &|_, one| one.loads);
+    add(OwnFact::Passes, &|_, one| one.passes);
+    add(OwnFact::Brief, &|_, one| one.is_brief);
+    add(OwnFact::UsesPool, &|at, _| {
+        !pools.rule_ends.is_empty() && !pools.strangers.contains(at)
+    });
+    permits.extend(pools.rule_ends.iter().map(|end| OwnPermit {
+        fact: OwnFact::FeedsPool,
+        file: end.member(),
+        code: end.call().address()..end.address(),
+    }));
     permits
 }

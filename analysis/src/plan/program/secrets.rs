@@ -8,6 +8,7 @@ use harden_elf::Vaddr;
 use serde::{Deserialize, Serialize};
 
 use super::code::{Callee, Code};
+use super::pools::Pools;
 use super::trace::{Trace, chain_of, distinguishing_length};
 use crate::Target;
 use crate::plan::variables::{self, Evidence, Variables};
@@ -65,6 +66,9 @@ pub struct Secrets {
     /// The calls whose result points to a secret.
     pub makers: BTreeSet<Place>,
     pub touches: BTreeSet<Touch>,
+    pub shared_pools: Pools,
+    /// The places in `touches` that are there only for a pool's sake.
+    pub for_pools: BTreeSet<Place>,
 }
 
 pub fn frame_rule(target: &Target, code: &Code, at: Place) -> Option<FrameRule> {
@@ -218,7 +222,7 @@ impl Secrets {
             _ => Memory::Heap,
         };
         let traced = chain_of(holder).unwrap_or_default();
-        let mut calls: Vec<Place> = traced.iter().map_while(|&at| trace.place(at)).collect();
+        let mut calls = trace.chain(holder);
         let Some(&site) = calls.first() else {
             let cause = "a file that is left as it is makes it; check --exclude";
             let secret = Secret::new(memory, Vec::new());
@@ -350,6 +354,32 @@ impl Secrets {
                 self.touches.extend(own.filter(|touch| !touch.is_empty()));
             }
         }
+        self.shared_pools = Pools::find(code, trace, self);
+        let gated = &self.shared_pools.gated;
+        let needed = BTreeSet::from_iter(self.touches.iter().flatten().copied());
+        self.for_pools = &gated.iter().flatten().copied().collect() - &needed;
+        self.touches.extend(gated.iter().cloned());
+    }
+
+    /// The rule that keys what a chain of calls makes.
+    pub fn rule_for<'a>(&self, calls: &'a [Place]) -> Option<&'a [Place]> {
+        let mut starts = (1..=calls.len()).map(|length| &calls[..length]);
+        // A stream's rule also matches the `FILE` that its call allocates.
+        starts.find(|&rule| self.rules.contains(rule) && !self.streams.contains(rule))
+    }
+
+    pub fn has_moved(&self, code: &Code, trace: &Trace, holder: &Holder) -> bool {
+        holder
+            .variable()
+            .is_some_and(|(file, thread_local, bytes)| {
+                let index = trace.number(file).and_then(|n| n.checked_sub(code.first));
+                let mut moved = index.iter().flat_map(|&index| &self.variables[index].moved);
+                moved.any(|one| {
+                    one.thread_local == thread_local
+                        && one.bytes.start < bytes.end
+                        && bytes.start < one.bytes.end
+                })
+            })
     }
 
     /// A pool's own memory may move with a neighbour, or share a rule with secrets.
@@ -394,26 +424,13 @@ impl Secrets {
                 let entry = trace.place(*at).and_then(|at| code.owner(at));
                 entry.is_some_and(|entry| self.frames.contains(&entry))
             }
-            _ => match holder.variable() {
-                Some((file, thread_local, bytes)) => {
-                    let index = trace.number(file).and_then(|n| n.checked_sub(code.first));
-                    let mut moved = index.iter().flat_map(|&index| &self.variables[index].moved);
-                    moved.any(|one| {
-                        one.thread_local == thread_local
-                            && one.bytes.start < bytes.end
-                            && bytes.start < one.bytes.end
-                    })
-                }
-                None => {
-                    let traced = chain_of(holder).unwrap_or_default().iter();
-                    let calls: Vec<Place> = traced.map_while(|&at| trace.place(at)).collect();
-                    // A stream's rule also matches the `FILE` that its call allocates.
-                    let matches =
-                        |rule: &[Place]| self.rules.contains(rule) && !self.streams.contains(rule);
-                    (1..=calls.len()).any(|length| matches(&calls[..length]))
-                        || is_in_library_heap(code, tree, &calls)
-                }
-            },
+            Holder::Global { .. } | Holder::ThreadLocal { .. } => {
+                self.has_moved(code, trace, holder)
+            }
+            _ => {
+                let calls = trace.chain(holder);
+                self.rule_for(&calls).is_some() || is_in_library_heap(code, tree, &calls)
+            }
         }
     }
 }

@@ -56,6 +56,7 @@ pub fn distinguishing_length(workload: &Workload, holder: &Holder, calls: &[Plac
 fn involved(workload: &Workload, is_member: impl Fn(usize) -> bool) -> BTreeSet<usize> {
     let mut files = BTreeSet::from([0]);
     let mut sites: HashSet<Place> = HashSet::new();
+    let mut pools: HashSet<Place> = HashSet::new();
     for (holder, _) in workload.holders.iter().filter(|(_, held)| held.is_secret()) {
         if let Some(calls) = chain_of(holder) {
             let outside = calls.iter().take_while(|at| is_member(at.member())).count();
@@ -64,10 +65,15 @@ fn involved(workload: &Workload, is_member: impl Fn(usize) -> bool) -> BTreeSet<
             files.extend(wanted.map(|at| at.member()));
             sites.extend(calls.first());
         }
+        let holding = workload.pools.iter().filter(|pool| pool.1 == *holder);
+        pools.extend(holding.map(|pool| pool.0));
         files.extend(holder.variable().map(|variable| variable.0));
         if let Holder::Frame(at) = holder {
             files.insert(at.member());
         }
+    }
+    for (_, block) in workload.pools.iter().filter(|pool| pools.contains(&pool.0)) {
+        sites.extend(chain_of(block).and_then(<[Place]>::first));
     }
     for (holder, touches) in &workload.touches {
         let site = chain_of(holder).and_then(<[Place]>::first);
@@ -186,6 +192,12 @@ impl<'a> Trace<'a> {
 
     pub fn place(&self, traced: Place) -> Option<Place> {
         Some(Place::new(self.number(traced.member())?, traced.address()))
+    }
+
+    /// The calls that made a holder, up to the first in a file that is left as it is.
+    pub fn chain(&self, holder: &Holder) -> Vec<Place> {
+        let traced = chain_of(holder).unwrap_or_default().iter();
+        traced.map_while(|&at| self.place(at)).collect()
     }
 
     /// Code that is left as it is works for the own code that called it.

@@ -54,6 +54,20 @@ fn drop_linkage(facts: &mut Facts, images: &Images) {
     all.touches.retain(|holder, _| matters(holder));
 }
 
+/// Each piece of a variable has a fact of its own, so only those with secrets are kept.
+fn list_pools(facts: &mut Facts) {
+    let all = &mut facts.workload;
+    let secret = all.holders.iter().filter(|(_, held)| held.is_secret());
+    let secret = Vec::from_iter(secret.map(|(holder, _)| holder));
+    for (function, _, block) in &facts.pools {
+        if all.holders.contains_key(block) && block.variable().is_none()
+            || secret.iter().any(|held| overlaps(held, block))
+        {
+            all.pools.insert((*function, block.clone()));
+        }
+    }
+}
+
 fn describe(image: &Image, path: &Path, is_module: bool) -> TracedFile {
     TracedFile {
         name: TracedFile::name_of(image),
@@ -80,6 +94,7 @@ fn traced_file(key: usize, facts: &Facts, images: &Images) -> Result<TracedFile>
 
 pub fn assemble(mut facts: Facts, images: &Images) -> Result<Workload> {
     drop_linkage(&mut facts, images);
+    list_pools(&mut facts);
     let mut numbers = BTreeMap::from([(INPUT, 0)]);
     let mut keys = vec![INPUT];
     let mut number = |key, _| {

@@ -24,7 +24,6 @@ pub use leaks::{Leak, Leaks, Memory, Share};
 pub use processes::end_processes;
 
 use super::config::Writer;
-use crate::profile::workload::Holder;
 use crate::profile::{Place, Workload};
 use crate::{Target, linked, shown};
 use assemble::{assemble, overlaps};
@@ -273,20 +272,6 @@ impl<'a> Recorder<'a> {
             if leads.pools == followed {
                 break;
             }
-        }
-        let is_in_blocks = |(function, _, arena): &(Place, u8, Holder)| {
-            let held = first.workload.holders.get(arena);
-            ruled_out.contains(function)
-                && matches!(arena, Holder::Heap { .. })
-                && held.is_some_and(|held| held.is_secret())
-        };
-        if leads.pools.is_empty() && first.pools.iter().any(is_in_blocks) {
-            (self.notify)(Notice::Warning(
-                "secrets lie in a pool whose pieces cannot be replaced, so its blocks are protected \
-                 whole; with other inputs they may land in another block, and public pieces that land \
-                 in a protected one may abort the program, so check with `harden scan` and stage with \
-                 --on-violation log",
-            ));
         }
         let Some(last) = last else {
             return assemble(first, &self.images);

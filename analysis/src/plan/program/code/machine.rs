@@ -1,6 +1,6 @@
 //! What each instruction does to the pointers in registers and stack slots.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use harden_elf::{Image, Vaddr};
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
@@ -43,6 +43,8 @@ pub struct Notes {
     pub sources: BTreeMap<u64, Source>,
     /// Pointers stored outside the frame, with the word of the file's data if they go to one.
     pub stores: Vec<(Option<u64>, Value)>,
+    /// If loads are named: the sources to which more than a constant is added.
+    pub advanced: BTreeSet<u64>,
     pub instruction_count: usize,
     pub makes_system_call: bool,
     pub reads_return_address: bool,
@@ -105,6 +107,8 @@ pub struct Machine<'a> {
     info: InstructionInfoFactory,
     notes: Notes,
     is_recording: bool,
+    /// Each load from outside the frame makes a value of its own.
+    names_loads: bool,
     /// Slots from here up may be written through a pointer that other code was given.
     lowest_escaped: i64,
 }
@@ -116,8 +120,14 @@ impl<'a> Machine<'a> {
             info: InstructionInfoFactory::new(),
             notes: Notes::default(),
             is_recording: false,
+            names_loads: false,
             lowest_escaped: 0,
         }
+    }
+
+    pub fn naming_loads(mut self) -> Self {
+        self.names_loads = true;
+        self
     }
 
     pub fn start_recording(&mut self) {
@@ -149,7 +159,10 @@ impl<'a> Machine<'a> {
     }
 
     /// An offset that is added to a known address leads nowhere else, whatever it came from.
-    fn sum(&self, one: Value, other: Value) -> Value {
+    fn sum(&mut self, one: Value, other: Value) -> Value {
+        if self.names_loads {
+            self.notes.advanced.extend(one.or(other).sources());
+        }
         let is_known = |value: &Value| {
             let is_address = |at| matches!(self.notes.sources.get(&at), Some(Source::Address(_)));
             !value.is_number()
@@ -229,7 +242,10 @@ impl<'a> Machine<'a> {
                 Some(word) => self.source(instruction, Source::Global(word)),
                 None => {
                     let from = self.address(instruction, state);
-                    self.load(from, state)
+                    match self.names_loads && !from.is_frame() {
+                        true => Value::made_by(instruction.ip()),
+                        false => self.load(from, state),
+                    }
                 }
             },
             _ => match instruction.try_immediate(operand) {

@@ -3,6 +3,7 @@
 mod file;
 pub mod libc;
 mod machine;
+mod recycling;
 mod registers;
 mod routine;
 mod value;
@@ -21,6 +22,7 @@ pub use value::Value;
 use crate::Target;
 use crate::profile::Place;
 use libc::Work;
+use machine::Machine;
 
 pub struct Code {
     /// The number of the first file, as places count.
@@ -46,7 +48,7 @@ impl Code {
         for (file, index) in files.iter().zip(first..) {
             let functions = file.cfg.functions().iter();
             for function in functions.filter(|f| f.callable && !file.is_linked(f.entry)) {
-                let routine = Routine::of(file, index, function);
+                let routine = Routine::of(file, index, function, Machine::new(&file.image));
                 routines.insert(Place::new(index, function.entry), routine);
             }
         }
@@ -212,6 +214,15 @@ impl Code {
 
     pub fn is_pure_function(&self, entry: Place) -> bool {
         !self.impure.contains(&entry)
+    }
+
+    /// Whether a function uses an address that may have been parsed or calculated.
+    pub fn calculates_addresses(&self, entry: Place) -> bool {
+        let mut accesses = self
+            .routine(entry)
+            .into_iter()
+            .flat_map(|own| &own.notes.accesses);
+        accesses.any(|(_, pointer)| pointer.is_number())
     }
 
     pub fn blocks(&self, entry: Place) -> impl Iterator<Item = &Block> {

@@ -41,12 +41,17 @@ struct Walk<'a> {
 
 impl Routine {
     /// `index` is the file's, as places count.
-    pub fn of(file: &OwnFile, index: usize, function: &Function) -> Self {
+    pub fn of<'a>(
+        file: &'a OwnFile,
+        index: usize,
+        function: &Function,
+        machine: Machine<'a>,
+    ) -> Self {
         let mut walk = Walk {
             file,
             index,
             entry: function.entry,
-            machine: Machine::new(&file.image),
+            machine,
             states: BTreeMap::new(),
             pending: BTreeSet::new(),
             routine: Self::default(),
