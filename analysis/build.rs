@@ -9,7 +9,7 @@ use harden_build::{compile, out_dir, run, sources};
 
 const CMAKE_NEEDS: &str = "CMake, make, a C++ compiler, Perl and zlib's headers";
 /// The files of `tracer/` that both of its clients are made of.
-const TRACER_CORE: [&str; 9] = [
+const TRACER_CORE: [&str; 8] = [
     "branches",
     "config",
     "events",
@@ -18,8 +18,8 @@ const TRACER_CORE: [&str; 9] = [
     "shadow",
     "special",
     "store",
-    "string",
 ];
+const STRINGS: &str = "../runtime/static/strings.c";
 
 fn dynamorio_source() -> PathBuf {
     let cargo = env::var_os("CARGO").expect("Cargo sets CARGO");
@@ -125,9 +125,11 @@ fn build_tracers(dynamorio: &Path) {
     for_workloads.args(TRACER_CORE.map(|name| format!("tracer/{name}.c")));
     for_workloads.args(sources("tracer/leaks"));
     println!("cargo::rerun-if-changed=../runtime/mask/layout.h");
+    println!("cargo::rerun-if-changed={STRINGS}");
     for mut command in [compile("tracer", "tracer.so"), for_workloads] {
         run(
             command
+                .arg(STRINGS)
                 .args(["-shared", "-nostdlib", "-s", "-Wl,-z,defs", "-isystem"])
                 .arg(dynamorio.join("include"))
                 .arg("-L")

@@ -189,8 +189,8 @@ EXPORT size_t malloc_usable_size(void *object) {
 }
 
 static void *file_of(void *function) {
-    Dl_info info;
-    return dladdr(function, &info) ? info.dli_fbase : NULL;
+    struct dl_find_object found;
+    return _dl_find_object(function, &found) == 0 ? found.dlfo_link_map : NULL;
 }
 
 // What the libraries would have called: the program's own allocator, if it defines one.

@@ -163,13 +163,15 @@ int dladdr(const void *address, Dl_info *info) {
     return dladdr1(address, info, &map, RTLD_DL_LINKMAP);
 }
 
-// For libgcc's unwinder. The program's index lists the runtime's frames too.
+// The program's index of unwind entries lists the runtime's frames too.
 int _dl_find_object(void *address, struct dl_find_object *found) {
     const struct dl_phdr_info *file = &loaded.files[PROGRAM];
     const Elf64_Phdr *index = find_part(file, PT_GNU_EH_FRAME);
-    if (!index || file_at(address) == FILES)
+    int holder = file_at(address);
+    if (!index || holder == FILES)
         return -1;
-    *found = (struct dl_find_object){.dlfo_eh_frame = (void *)(file->dlpi_addr + index->p_vaddr)};
+    *found = (struct dl_find_object){.dlfo_link_map = &loaded.maps[holder],
+                                     .dlfo_eh_frame = (void *)(file->dlpi_addr + index->p_vaddr)};
     return 0;
 }
 // NOLINTEND(bugprone-reserved-identifier)

@@ -1,3 +1,6 @@
+// The C library's string functions, for the static runtime and for the tracers. A second C library
+// in a traced process would tie those to the versions that DynamoRIO's private loader can start.
+//
 // None of these uses a vector register, so none leaves a secret in one. The barriers keep the
 // compiler from turning a loop into a call of the function that it is in.
 #include <stdint.h>
@@ -15,6 +18,13 @@ void *memset(void *to, int byte, size_t size) {
     void *next = to;
     __asm__ volatile("rep stosb" : "+D"(next), "+c"(size) : "a"(byte) : "memory");
     return to;
+}
+
+int memcmp(const void *first, const void *second, size_t size) {
+    const unsigned char *one = first, *other = second;
+    for (; size && *one == *other; one++, other++, size--)
+        BARRIER();
+    return size ? *one - *other : 0;
 }
 
 void explicit_bzero(void *to, size_t size) {

@@ -2,6 +2,7 @@
 //! plan's do.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::mem::discriminant;
 
 use anyhow::Result;
 use harden_elf::Image;
@@ -40,12 +41,17 @@ pub fn chain_of(holder: &Holder) -> Option<&[Place]> {
 
 /// How many of a chain's calls set it apart from those that made no secret.
 pub fn distinguishing_length(workload: &Workload, holder: &Holder, calls: &[Place]) -> usize {
-    let is_rival = |(other, held): &(&Holder, &Held)| {
-        !held.is_secret() && std::mem::discriminant(*other) == std::mem::discriminant(holder)
+    // Holders are sorted by kind and then by calls, so the nearest on each side shares the most.
+    let ends_search = |(other, held): &(&Holder, &Held)| {
+        !held.is_secret() || discriminant(*other) != discriminant(holder)
     };
-    let rivals = workload.holders.iter().filter(is_rival);
+    let nearest = [
+        workload.holders.range(..holder).rfind(ends_search),
+        workload.holders.range(holder..).find(ends_search),
+    ];
     let shared = |other: &[Place]| other.iter().zip(calls).take_while(|p| p.0 == p.1).count();
-    let longest = rivals
+    let longest = (nearest.into_iter().flatten())
+        .filter(|(other, _)| discriminant(*other) == discriminant(holder))
         .filter_map(|(other, _)| chain_of(other))
         .map(shared)
         .max();

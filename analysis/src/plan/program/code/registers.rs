@@ -117,41 +117,33 @@ impl Code {
         }
     }
 
-    fn may_take_vectors(&self, call: &Call, depth: usize) -> bool {
-        call.counts_vectors
+    /// With `in_doubt`, so does code that cannot be looked into, if it may.
+    fn reads_vectors(&self, call: &Call, in_doubt: bool, depth: usize) -> bool {
+        (in_doubt && call.counts_vectors)
             || match &call.callee {
                 // What an IFUNC picks has no name, and may be libm's.
-                Callee::Foreign(name, known, _) => known.is_floating || name.is_empty(),
+                Callee::Foreign(name, known, _) => {
+                    in_doubt && (known.is_floating || name.is_empty())
+                }
                 Callee::Own(entry) if depth < DEPTH => {
                     let fate = self.fate(*entry, VECTOR_ARGUMENTS | RAX);
                     let is_variadic = fate.read & RAX != 0;
                     let mut onward = fate.passed.iter().filter_map(|&at| self.call_at(at));
                     !is_variadic
                         && (fate.read != 0
-                            || onward.any(|next| self.may_take_vectors(next, depth + 1)))
+                            || onward.any(|next| self.reads_vectors(next, in_doubt, depth + 1)))
                 }
                 Callee::Library(_) => false,
-                _ => true,
+                _ => in_doubt,
             }
-    }
-
-    fn reads_vectors(&self, call: &Call, depth: usize) -> bool {
-        let Callee::Own(entry) = call.callee else {
-            return false;
-        };
-        let fate = self.fate(entry, VECTOR_ARGUMENTS | RAX);
-        let mut onward = fate.passed.iter().filter_map(|&at| self.call_at(at));
-        fate.read & RAX == 0
-            && (fate.read != 0
-                || (depth < DEPTH && onward.any(|next| self.reads_vectors(next, depth + 1))))
     }
 
     /// Where neither end is sure, both must agree. Otherwise the registers hold only what some
     /// copy left there.
     fn takes_vectors(&self, at: Place, call: &Call) -> bool {
         call.counts_vectors
-            || self.reads_vectors(call, 0)
-            || (self.may_take_vectors(call, 0) && self.may_give_vectors(at, 0))
+            || self.reads_vectors(call, false, 0)
+            || (self.reads_vectors(call, true, 0) && self.may_give_vectors(at, 0))
     }
 
     fn may_give_vectors(&self, at: Place, depth: usize) -> bool {
