@@ -46,6 +46,7 @@ fn join(fact: OwnFact, code: &[(Place, Vaddr, bool)], permits: &mut Vec<OwnPermi
 }
 
 /// An access or a call.
+#[derive(Default)]
 struct Use {
     end: Vaddr,
     loads: bool,
@@ -54,7 +55,7 @@ struct Use {
 }
 
 fn uses(code: &Code, pointers: &Pointers) -> BTreeMap<Place, Use> {
-    let mut uses = BTreeMap::new();
+    let mut uses: BTreeMap<Place, Use> = BTreeMap::new();
     for (&entry, routine) in &code.routines {
         let is_brief = routine
             .calls
@@ -82,12 +83,7 @@ fn uses(code: &Code, pointers: &Pointers) -> BTreeMap<Place, Use> {
             let loads = flow.loaded
                 || flow.is_own_secret()
                 || (is_given && code.address_taken.contains(&entry));
-            let known = uses.entry(at).or_insert(Use {
-                end,
-                loads,
-                passes: is_given,
-                is_brief,
-            });
+            let known = uses.entry(at).or_default();
             known.end = known.end.max(end);
             known.loads |= loads;
             known.passes |= is_given;
@@ -112,6 +108,14 @@ pub fn plan(code: &Code, trace: &Trace, pointers: &Pointers, secrets: &Secrets) 
     let pools = &secrets.shared_pools;
     let mut uses = uses(code, pointers);
     trust_pool_pointers(&mut uses, pools);
+    // The entry point is no function, and its call must not pass for as new as its neighbours.
+    for (file, number) in code.files.iter().zip(code.first..) {
+        let start = file.cfg.function_at(file.image.entry());
+        for block in start.iter().flat_map(|start| &start.blocks) {
+            let known = uses.entry(Place::new(number, block.last())).or_default();
+            known.end = known.end.max(block.last() + 1);
+        }
+    }
     let mut permits = Vec::new();
     let mut add = |fact, holds: &dyn Fn(&Place, &Use) -> bool| {
         let all = Vec::from_iter(uses.iter().map(|(at, one)| (*at, one.end, holds(at, one))));
