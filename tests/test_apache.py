@@ -3,6 +3,7 @@
 Each scan also runs on stock Apache, which must fail it: that shows that the scan would see a leak.
 """
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ from tests.support.accounts import run_line
 from tests.support.apache import APACHE, WITH_SSL, Apache, site
 from tests.support.keys import Identity, openssl
 from tests.support.nginx_workload import resume
-from tests.support.processes import SetupError, wait_until
+from tests.support.processes import SetupError, run, wait_until
 from tests.support.residue import KEY_FORMS, SESSION_FORMS, Build, s_client_options
 
 MIN_SAMPLES = 5
@@ -192,8 +193,10 @@ def test_a_workload_protects_the_session_cache_and_an_encrypted_key(
     workload = run_line(apache_workload.__name__, tmp_path)
     identity, ca = authority.identity("rsa"), authority.certificate
     sites = apache_workload.sites(identity, tmp_path, os.urandom(12).hex())
-    exposed = []
+    exposed, warned = [], []
     for program in (binary, hardened(APACHE, *WITH_SSL, "--run", workload)):
+        report = json.loads(run(harden, "show", program, "--format=json"))
+        warned.append({name for warning in report["warnings"] for name in warning["imports"]})
         key_log = tmp_path / f"{len(exposed)}.log"
         with Apache(program, tmp_path / "root", sites, apache_workload.MODULES) as apache:
             apache.restart(sites)
@@ -205,3 +208,5 @@ def test_a_workload_protects_the_session_cache_and_an_encrypted_key(
         exposed.append([line for found in scans for line in found.exposures()])
     assert all(any(form in line for line in exposed[0]) for form in ("RSA", "master secret"))
     assert exposed[1] == []
+    assert {"i2d_SSL_SESSION", "i2d_PrivateKey"} <= warned[0] - warned[1]
+    assert "SSL_CTX_set_keylog_callback" in warned[1]

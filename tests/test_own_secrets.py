@@ -2,15 +2,14 @@
 
 import functools
 import json
-import random
 import signal
-import string
 import subprocess
 
 import pytest
 
 from tests.support import memory, product
 from tests.support.dialogue import dialogue
+from tests.support.own_code import KEY, TRACED_KEY, protect
 from tests.support.processes import TIMEOUT, run
 from tests.support.testbins import SOURCES, build
 
@@ -26,28 +25,12 @@ pytestmark = pytest.mark.usefixtures("protection_keys")
 every_holder = pytest.mark.parametrize(("name", "kind"), CASES)
 
 
-def key_text(seed):
-    return "".join(random.Random(seed).sample(string.ascii_letters + string.digits, 32))
-
-
-TRACED_KEY, KEY = key_text(1), key_text(2)
-
-
 def schedule(key):
     state, result = 1, bytearray()
     for index in range(64):
         state = (state * 33 + ord(key[index % 32])) % 2**32
         result.append((state ^ state >> 8) % 256)
     return bytes(result)
-
-
-def protect(harden, stock, *options):
-    """Traces in the program's folder, where `traced` is the key."""
-    (stock.parent / "traced").write_text(TRACED_KEY)
-    output = stock.with_suffix(".protected")
-    command = [harden, stock, "-o", output, "--secret", "file:traced", *options]
-    run("env", f"HOLDER_KEY={TRACED_KEY}", *command, cwd=stock.parent)
-    return output
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support import memory, product
 from tests.support.dialogue import dialogue
+from tests.support.own_code import KEY, protect
 from tests.support.processes import run
 from tests.support.testbins import SOURCES, build
-from tests.test_own_secrets import KEY, protect
 
 PLAIN = "note one\nnote two\nwhere\nreply 8\nquote 8\n"
 # Pieces are replaced one by one unless the workload shows the free list in use.

@@ -203,7 +203,7 @@ impl Plan {
             plan.hints = hints::find(target, profile, workload, &plan.program);
             masked::choose(target, profile, &mut plan);
         }
-        let general = warnings::find(target, profile, &plan.globals);
+        let general = warnings::find(target, profile, &plan.globals, &plan.program);
         plan.warnings.splice(..0, general);
         Ok(plan)
     }

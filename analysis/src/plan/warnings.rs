@@ -4,6 +4,7 @@ use harden_elf::Image;
 use serde::{Deserialize, Serialize};
 
 use super::Globals;
+use super::program::Program;
 use crate::{Profile, Target};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,14 +21,21 @@ pub fn file_name(image: &Image) -> String {
     name.to_string_lossy().into_owned()
 }
 
-pub fn find(target: &Target, profile: &Profile, globals: &Globals) -> Vec<Warning> {
+pub fn find(
+    target: &Target,
+    profile: &Profile,
+    globals: &Globals,
+    program: &Program,
+) -> Vec<Warning> {
     let mut warnings = [&target.left_out[..], &target.warnings].concat();
     let outside = target
         .images()
         .filter(|image| target.member_index(image).is_none());
     for image in outside {
         let symbols = image.dynamic_symbols();
-        let is_imported = |name: &&String| symbols.iter().any(|s| !s.defined && s.name == **name);
+        let is_imported = |name: &&String| {
+            symbols.iter().any(|s| !s.defined && s.name == **name) && !program.follows(image, name)
+        };
         for rule in target.models.iter().flat_map(|model| &model.warnings) {
             let imports: Vec<String> = rule.imports.iter().filter(is_imported).cloned().collect();
             if !imports.is_empty() {

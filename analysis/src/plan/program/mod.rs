@@ -3,6 +3,7 @@
 mod closing;
 mod code;
 mod gates;
+mod imports;
 mod inferred;
 mod opening;
 mod permits;
@@ -14,7 +15,7 @@ mod trace;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use harden_elf::Vaddr;
+use harden_elf::{Image, Vaddr};
 use harden_runtime::tables::OwnKind;
 
 pub use code::OwnFile;
@@ -50,6 +51,7 @@ pub struct Program {
     /// The functions that may run with the domain open.
     pub inside: BTreeSet<Place>,
     pub warnings: Vec<Warning>,
+    pub(super) followed_imports: BTreeSet<(usize, String)>,
 }
 
 /// A logged access by own code counts as a traced one.
@@ -154,9 +156,16 @@ impl Program {
             touch.map(|touch| secrets.touches.insert(touch)).is_none()
         });
         let mut program = Self::with_gates(target, &code, &trace, &secrets);
+        program.followed_imports = imports::followed(target, &code, &trace, &secrets);
         program.variables = secrets.variables;
         program.files = code.files;
         Ok(program)
+    }
+
+    /// Whether a workload showed where the secrets of a file's import lie, and they are protected.
+    pub fn follows(&self, image: &Image, import: &str) -> bool {
+        (self.followed_imports.iter())
+            .any(|(file, name)| name == import && self.files[*file].image.bytes() == image.bytes())
     }
 
     /// For a plan without a workload that could not be made or carried out.
