@@ -2,6 +2,7 @@
 
 use harden_analysis::profile::Place;
 use harden_elf::Vaddr;
+use harden_rewriter::domain::Output;
 use serde::{Deserialize, Serialize};
 
 use super::Table;
@@ -61,6 +62,24 @@ impl Masking {
         })
     }
 
+    /// `input` is the name of the file that the main output was made from.
+    pub fn add_files(&mut self, outputs: &[Output], input: &str) {
+        self.files.extend(outputs.iter().filter_map(|output| {
+            let summary = output.mask.as_ref()?;
+            let unmasked = summary.unmasked.iter().map(|(at, listing)| Instruction {
+                vaddr: at.0,
+                listing: listing.clone(),
+            });
+            Some(File {
+                file: output.name.as_deref().unwrap_or(input).to_owned(),
+                functions: summary.functions,
+                instructions: summary.instructions,
+                code_bytes: summary.code_bytes,
+                unmasked: unmasked.collect(),
+            })
+        }));
+    }
+
     pub fn summary(&self) -> String {
         let sum = |field: fn(&File) -> usize| self.files.iter().map(field).sum::<usize>();
         let mut text = format!(
@@ -70,7 +89,7 @@ impl Masking {
         );
         if !self.files.is_empty() {
             text += &format!(
-                "; {} functions copied, into {} KB; instructions that cannot be masked: {}",
+                "; {} functions copied, into {} KB; instructions left to the runtime: {}",
                 sum(|file| file.functions),
                 sum(|file| file.code_bytes as usize).div_ceil(1024),
                 sum(|file| file.unmasked.len())
@@ -114,7 +133,7 @@ impl Masking {
                 variables.collect(),
             ),
             (
-                "Instructions that stop the program if they meet masked memory",
+                "Instructions left to the runtime, which carries them out or stops the program",
                 ["File", "Address", "Instruction"],
                 left.collect(),
             ),

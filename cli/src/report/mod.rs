@@ -249,6 +249,9 @@ impl Report {
             files: outputs.iter().map(crate::bundle::Written::of).collect(),
             ..Self::of_plan(analysis)
         };
+        if let Some(mask) = &mut report.mask {
+            mask.add_files(outputs, &input.to_string_lossy());
+        }
         if let Some(log) = log {
             report.on_violation = "log".to_owned();
             report.warnings.push(Warning {
