@@ -202,7 +202,7 @@ impl Emitter<'_> {
         let (first, second) = (instruction.op0_register(), instruction.op1_register());
         let address = match instruction.mnemonic() {
             Mnemonic::Lea => Some(Address::of(instruction)),
-            Mnemonic::Mov if second.is_gpr64() => Some(Address::at(second, 0)),
+            Mnemonic::Mov if first.is_gpr64() && second.is_gpr64() => Some(Address::at(second, 0)),
             _ => None,
         };
         let adjusts = matches!(
