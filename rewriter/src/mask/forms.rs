@@ -92,6 +92,7 @@ impl Emitter<'_> {
                 place,
                 false,
             ),
+            Clflush | Clflushopt | Clwb => self.flush_both(instruction, place),
             Movbe => self.move_swapped(instruction, memory, place),
             Bt | Bts | Btr | Btc if instruction.op1_kind() == OpKind::Register => {
                 self.reach_bit(instruction, memory, place)
@@ -149,6 +150,13 @@ impl Emitter<'_> {
             vector(part, size)
         );
         Some(())
+    }
+
+    fn flush_both(&mut self, instruction: &Instruction, place: Place) -> Option<()> {
+        let (Place::Inline(address, _) | Place::Shared(address)) = place else {
+            return None;
+        };
+        (on_shares(instruction, address).iter()).try_for_each(|share| self.code.put(share))
     }
 
     fn load_for_twin(

@@ -109,7 +109,11 @@ impl Emitter<'_> {
             Passed::FromVector(from, size) => self.move_vector(HELPER_VALUE, from, size)?,
             _ => {}
         }
-        if let Some(address) = address {
+        if let Some(mut address) = address {
+            if address.is_real() && address.index == Register::R11 {
+                emit!(self, Code::Mov_rm64_r64, Register::R10, Register::R11);
+                address.index = Register::R10;
+            }
             self.load_alias(R11, address)?;
         }
         emit!(

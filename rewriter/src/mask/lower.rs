@@ -7,7 +7,7 @@ use super::access::with_address;
 use super::assembly::Aim;
 use super::emitter::{Emitter, based, relative};
 use super::facts::Low;
-use super::registers::{ANY, RSP, wide};
+use super::registers::{RSP, wide};
 use super::shares::{Address, Place};
 use super::stack::is_return_address;
 
@@ -32,7 +32,7 @@ impl Emitter<'_> {
         if address.base == Register::RIP {
             let at = harden_elf::Vaddr(instruction.memory_displacement64());
             let (pages, slot) = self.settings.variable_at(at)?;
-            let base = wide(self.take_general(ANY)?);
+            let base = wide(self.take_pointer()?);
             emit!(self, Code::Mov_r64_rm64, base, relative(*slot));
             return Some(Address::at(base, (at - pages.start) as i64));
         }

@@ -64,7 +64,7 @@ pub fn is_high_byte(register: Register) -> bool {
 
 /// Picks among the forms for 1, 2, 4 and 8 bytes.
 pub fn sized(forms: [Code; 4], size: usize) -> Code {
-    forms[size.ilog2().min(3) as usize]
+    forms[size.clamp(1, 8).ilog2() as usize]
 }
 
 /// These zero-extend, so the destination has at least four bytes.

@@ -16,8 +16,8 @@ use super::emitter::Emitter;
 use super::facts::Low;
 use super::helpers::{Passed, for_size};
 use super::registers::{
-    ANY, LOAD, MOVE, XOR, general, number, sized, vector, vector_load, vector_move, vector_store,
-    vector_xor, wide, xmm,
+    ANY, LOAD, MOVE, RBX, RDI, RSI, XOR, general, is_high_byte, number, sized, vector, vector_load,
+    vector_move, vector_store, vector_xor, wide, xmm,
 };
 
 const WORD: usize = 8;
@@ -162,9 +162,23 @@ impl Emitter<'_> {
 
     /// Puts an address in a register that the instruction leaves alone.
     pub fn pin(&mut self, address: Address) -> Option<Address> {
-        let register = self.take_general(ANY)?;
+        let register = self.take_pointer()?;
         self.load_alias(register, address)?;
         Some(Address::at(wide(register), 0))
+    }
+
+    /// A register that the instruction can have as a base. One with `ah` takes no REX prefix.
+    pub fn take_pointer(&mut self) -> Option<u32> {
+        let instruction = &self.step().instruction;
+        let has_high_byte =
+            (0..instruction.op_count()).any(|n| is_high_byte(instruction.op_register(n)));
+        let without_rex =
+            || (1 << RSI | 1 << RDI | 1 << RBX) & !self.step().general & !self.taken_general;
+        self.take_general(if has_high_byte && without_rex() != 0 {
+            without_rex()
+        } else {
+            ANY
+        })
     }
 
     /// Zero-extends to the whole register, which may be part of the address.
