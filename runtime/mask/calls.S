@@ -426,6 +426,7 @@ function catch_up_keeping
 end catch_up_keeping
 
 function mask_link_stop
+    cld
     mov edi, r11d
     mov rsi, [rsp]
     dec rsi

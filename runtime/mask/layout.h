@@ -31,7 +31,7 @@
 #define MASK_THREAD_END 0x280
 
 // Masked code spills registers to the mask shares of this many bytes below rsp, less the red zone.
-#define MASK_SPILL_DEPTH 1024
+#define MASK_SPILL_DEPTH 2048
 
 // A page in each masked file, which the runtime fills and seals.
 //

@@ -33,7 +33,7 @@ pub const PAD_32: i64 = 0x1a0;
 pub const PAD_64: i64 = 0x1c0;
 pub const STEP_KEY: i64 = 0x200;
 
-pub const SPILL_DEPTH: i64 = 1024;
+pub const SPILL_DEPTH: i64 = 2048;
 
 /// Offsets in a masked file's page of links.
 pub const LINK_ALONE: u64 = 0;

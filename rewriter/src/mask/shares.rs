@@ -497,6 +497,8 @@ impl Emitter<'_> {
             self.extract(value, from, 4)?;
             return self.store_general(value, size, place, true);
         }
+        // It may be dead by now, and making a mask may call a helper.
+        self.taken_vectors |= 1 << from;
         let mask = vector(self.mask_for(address.anchor(), size)?, size);
         let wider = if size < 32 {
             self.live.ymm | self.live.zmm

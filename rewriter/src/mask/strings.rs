@@ -40,16 +40,32 @@ impl Emitter<'_> {
         // Whatever is to be given back afterwards counts as live throughout.
         self.live.general |= self.step().general as u16;
         self.borrowed.mask = None;
-        if repeats && !compares && !is_downward && first != Side::Accumulator {
-            return self.copy_or_fill(second == Side::Accumulator, size);
+        let is_bulk = repeats && !compares && !is_downward && first != Side::Accumulator;
+        let fills = second == Side::Accumulator;
+        if is_bulk && (fills || size == 1) {
+            return self.copy_or_fill(fills, size);
         }
         let allowed = ANY & !HELPER_GENERAL;
-        let (left, right) = (self.take_general(allowed)?, self.take_general(allowed)?);
+        let right = self.take_general(allowed)?;
+        let left = if compares {
+            self.take_general(allowed)?
+        } else {
+            right
+        };
         if !compares {
             self.save_flags(allowed)?;
         }
         self.live.flags = 0;
         let (again, done) = (self.code.label(), self.code.label());
+        if is_bulk {
+            // The runtime copies as by bytes, which differs if an element overlaps its own source.
+            emit!(self, Code::Lea_r64_m, wide(right), based(Register::RDI, -1));
+            emit!(self, Code::Sub_r64_rm64, wide(right), Register::RSI);
+            emit!(self, Code::Cmp_rm64_imm8, wide(right), size as i32 - 1);
+            self.code.jump_if(ConditionCode::b, Aim::Label(again));
+            self.copy_or_fill(false, size)?;
+            self.code.jump(Aim::Label(done));
+        }
         self.code.bind(again);
         if repeats {
             self.code.jump_like(Code::Jrcxz_rel8_64, Aim::Label(done))?;

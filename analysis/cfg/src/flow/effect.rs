@@ -36,8 +36,9 @@ impl Effect {
                 (effect.reads, effect.makes) = (Registers::ALL, Registers::general(RAX))
             }
             _ if instruction.is_save_restore_instruction() => {
-                effect.reads = Registers::ALL;
                 effect.makes = Registers::vectors(u32::MAX);
+                effect.reads |= effect.makes;
+                effect.add_operands(instruction, info);
             }
             _ => effect.add_operands(instruction, info),
         }
