@@ -1,5 +1,6 @@
 // The runtime's reservations count against RLIMIT_AS, and dwarf any limit that a program sets
 // later. So the kernel is given the limit plus their size, and the program is told its own figure.
+#include "mask/mask.h"
 #include "system_entries.h"
 
 #include <errno.h>
@@ -23,6 +24,7 @@ static struct rlimit as_asked(struct rlimit limit) {
 
 static rlim_t widened(rlim_t limit, rlim_t most) {
     rlim_t reserved = sealed.stacks_size + (DOMAINS + 1) * sealed.heap_size;
+    reserved += IS_MASKED ? planes_size : 0;
     return most < reserved || limit > most - reserved ? most : limit + reserved;
 }
 

@@ -35,6 +35,7 @@ static inline uintptr_t masked_word(const uintptr_t *real) {
 #define STRIPE ((size_t)1 << 30)
 
 char *planes_reserve(size_t size);
+extern size_t planes_size; // What the masks have added to all reservations.
 // The data share, for an address of either share.
 void *planes_data_share(void *address);
 

@@ -9,6 +9,8 @@
 
 enum { TRIES = 32 };
 
+size_t planes_size;
+
 static bool reserve_at(char *start, size_t size) {
     char *found = (char *)KERNEL(mmap, start, size, PROT_NONE,
                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -22,12 +24,15 @@ static bool reserve_at(char *start, size_t size) {
 // A small reservation leaves out the gap up to its masks, which would count against RLIMIT_AS.
 char *planes_reserve(size_t size) {
     size_t masks = size > STRIPE ? size : STRIPE;
+    size_t beyond = size + STRIPE + PAGE - masks;
     for (int try = 0; try < TRIES; try++) {
         char *start = (char *)(LOWEST_PLACE + (random_word() % PLACES & -(2 * STRIPE)));
         if (!reserve_at(start, size))
             continue;
-        if (reserve_at(start + masks, size + STRIPE + PAGE - masks))
+        if (reserve_at(start + masks, beyond)) {
+            planes_size += beyond;
             return start;
+        }
         KERNEL(munmap, start, size);
     }
     stop_starting("cannot reserve address space for masked memory; raise `ulimit -v`");
