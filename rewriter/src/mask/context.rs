@@ -13,7 +13,7 @@ use super::stack::is_return_address;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Context {
     pub facts: Facts,
-    /// What tests have shown of the current instruction's address.
+    /// What tests have shown of the current instruction's address, if no register keeps that.
     pub access: Value,
     /// The process has one thread.
     pub is_alone: bool,
@@ -40,9 +40,9 @@ impl Context {
     }
 
     pub fn learning(mut self, register: Option<u32>, change: impl Fn(&mut Value)) -> Self {
-        change(&mut self.access);
-        if let Some(register) = register.filter(|_| !self.is_compact) {
-            change(&mut self.facts.values[register as usize]);
+        match register.filter(|_| !self.is_compact) {
+            Some(register) => change(&mut self.facts.values[register as usize]),
+            None => change(&mut self.access),
         }
         self
     }

@@ -62,11 +62,11 @@ impl Versions<'_> {
                 ))
             })
         };
-        let shared = Context::at(step, true).learning(None, |value| value.kind = Kind::Shared);
+        let compact = Context::at(step, true);
         let (test, task, likely) = match probe {
             Probe::Threads => (
                 Test::Threads,
-                Task::Arm(shared, None),
+                Task::Arm(compact, None),
                 Context {
                     is_alone: true,
                     ..context
@@ -85,7 +85,8 @@ impl Versions<'_> {
                 let [plain, masked] = [Kind::Plain, Kind::Masked]
                     .map(|kind| context.learning(register, |value| value.kind = kind));
                 let pointer = pointer(register)?;
-                let or_shared = |test| Some((test, shared));
+                let or_shared = |test| Some((test, compact));
+                let shared = compact.learning(None, |value| value.kind = Kind::Shared);
                 match (context.is_compact, self.effort.expects_aliases) {
                     (true, _) => (Test::Alias(pointer), Task::Arm(shared, None), plain),
                     (false, true) => (

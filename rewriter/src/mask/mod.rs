@@ -9,6 +9,7 @@ mod assembly;
 
 mod access;
 mod branches;
+mod byte_loop;
 mod calls;
 mod context;
 mod emitter;
@@ -31,6 +32,7 @@ mod stack;
 mod strings;
 mod unwind;
 mod versions;
+mod wide_turn;
 
 use anyhow::{Context, Result, bail};
 use harden_analysis::plan::Hints;

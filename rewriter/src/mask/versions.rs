@@ -22,7 +22,6 @@ use super::forks::Test;
 use super::lower::Way;
 use super::masks::Mask;
 use super::registers::members;
-use super::routine::Step;
 use super::scratch::Borrowed;
 
 /// How much code a function is worth.
@@ -101,7 +100,7 @@ impl<'a> Versions<'a> {
         Some(this)
     }
 
-    fn note_origin(&mut self, index: usize) {
+    pub fn note_origin(&mut self, index: usize) {
         let step = &self.emitter.routine.steps[index];
         self.emitter.code.note(Origin {
             offset: self.emitter.code.len(),
@@ -234,6 +233,7 @@ impl<'a> Versions<'a> {
             }
             self.note_origin(index);
             self.emitter.begin(index)?;
+            self.try_wide_turn(&mut context)?;
             let way = loop {
                 match self
                     .emitter
@@ -264,24 +264,12 @@ impl<'a> Versions<'a> {
             may_join = next.starts_block
                 || self.emitter.routine.scatters
                 || before.facts.values.iter().enumerate().any(is_learnt)
-                || (before.access != Value::default()
-                    && (context.is_compact || !self.remembers(step, &before)))
+                || before.access != Value::default()
                 || self
                     .emitter
                     .decide(next, &context, self.effort.shares_frame)
                     .is_err();
         }
-    }
-
-    /// Whether a register keeps what the tests of an address have shown.
-    fn remembers(&self, step: &Step, context: &Context) -> bool {
-        let forgetful = Context {
-            access: Value::default(),
-            ..*context
-        };
-        self.emitter
-            .decide(step, &forgetful, self.effort.shares_frame)
-            .is_ok()
     }
 
     /// Returns whether the next instruction follows.
