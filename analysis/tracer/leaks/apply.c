@@ -108,6 +108,11 @@ static bool is_tagged(const vector *tags, unsigned size) {
 
 bool shape_apply(struct shape *shape, const struct flow *flow, const vector *inputs,
                  const uint64_t *addresses, const uint8_t *captured, vector *result) {
+    if (shape->kind == SHAPE_SELECT) {
+        if (*captured)
+            result->words[0] = inputs[0].words[0];
+        return true;
+    }
     if (shape->kind < SHAPE_PERMUTE) {
         apply_logic(shape, flow, inputs, addresses, captured, result);
         return true;

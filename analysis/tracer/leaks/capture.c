@@ -46,7 +46,17 @@ static void close_snippet(struct snippet *at) {
         EMIT(at, mov_ld, SCRATCH_REGISTER(at, i), saved_slot(i));
 }
 
+static unsigned capture_condition(struct snippet at) {
+    int opcode = OP_seto + instr_get_opcode(at.before) - OP_cmovo;
+    open_snippet(&at, 1);
+    EMIT(&at, setcc, opcode, take(&at, 1));
+    close_snippet(&at);
+    return 1;
+}
+
 static unsigned capture_registers(struct snippet at, const struct shape *shape) {
+    if (shape->kind == SHAPE_SELECT)
+        return capture_condition(at);
     unsigned size = 0;
     for (const struct term *term = shape->terms; term < shape->terms + MOST_TERMS; term++)
         size += term_captured_size(term);

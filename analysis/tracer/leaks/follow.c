@@ -153,8 +153,10 @@ static inline __attribute__((always_inline)) void run_data_flow(const struct run
     // A legacy instruction may keep tagged bytes of its result without naming it as a source.
     bool is_shaped =
         shape && (all || shape->kind == SHAPE_PERMUTE) && apply_shape(run, inputs, &value);
-    if (is_shaped)
+    if (is_shaped) {
+        value.words[0] |= chosen * EACH_BYTE;
         all = low_bytes(value.words[0], flow->outputs[0].size);
+    }
     uint8_t mixed = flow->compares ? tags_chosen(fold(all)) : fold(all);
     for (unsigned w = 0; !is_shaped && w < words; w++) {
         value.words[w] = (chosen | (flow->kind == FLOW_MIX ? mixed : 0)) * EACH_BYTE;

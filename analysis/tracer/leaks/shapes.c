@@ -127,6 +127,8 @@ static struct shape classify(int opcode) {
     struct shape shape = {.control = NO_INPUT};
     if (opcode == OP_xchg)
         shape.kind = SHAPE_SWAP;
+    else if (opcode >= OP_cmovo && opcode <= OP_cmovnle)
+        shape.kind = SHAPE_SELECT;
     else if (flow_is_one_of(opcode, ands))
         shape.kind = SHAPE_AND;
     else if (flow_is_one_of(opcode, ors))
@@ -163,7 +165,7 @@ static void describe_terms(instr_t *instr, struct shape *shape) {
         }
         term->input = inputs++;
         term->reg = opnd_is_reg(source) ? opnd_get_reg(source) : DR_REG_NULL;
-        if (i == shape->control || (shape->kind > SHAPE_SWAP && shape->kind < SHAPE_PERMUTE))
+        if (i == shape->control || (shape->kind >= SHAPE_AND && shape->kind < SHAPE_PERMUTE))
             term->value = opnd_is_reg(source) ? VALUE_CAPTURED : VALUE_IN_MEMORY;
     }
 }
@@ -172,7 +174,7 @@ struct shape *shape_of(void *context, instr_t *instr, struct flow *flow) {
     int opcode = instr_get_opcode(instr);
     if (flow->kind > FLOW_MIX || !flow->input_count)
         return NULL;
-    if ((opcode >= OP_cmovo && opcode <= OP_cmovnle) || flow_is_one_of(opcode, other_xors))
+    if (flow_is_one_of(opcode, other_xors))
         flow->kind = FLOW_COPY;
     struct shape shape = classify(opcode);
     if (shape.kind == SHAPE_NONE || !has_plain_operands(instr))

@@ -18,6 +18,7 @@ struct shape {
     enum {
         SHAPE_NONE,
         SHAPE_SWAP,
+        SHAPE_SELECT, // A `cmov`. The outcome of its condition is captured.
         SHAPE_AND,
         SHAPE_AND_NOT,
         SHAPE_OR,

@@ -8,7 +8,10 @@ use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 use super::assembly::{Aim, Origin};
 use super::emitter::{Emitter, relative};
 use super::lower::Way;
-use super::registers::{R11, RCX, RDI, RDX, RSI, general, number, vector_xor, wide, xmm};
+use super::registers::{
+    R11, RAX, RCX, RDI, RDX, RSI, general, members, number, vector_xor, wide, xmm,
+};
+use super::routine::live_vectors;
 use super::source::Call;
 
 const ARGUMENTS: [u32; 6] = [RDI, RSI, RDX, RCX, 8, 9];
@@ -74,6 +77,14 @@ impl Emitter<'_> {
     }
 
     fn call_keeping(&mut self, stub: Vaddr) -> Option<()> {
+        // The gate saves the registers of a result in the clear, so dead secrets must leave them.
+        let live = self.step().before;
+        for dead in members(!u32::from(live.general) & (1 << RAX | 1 << RDX)) {
+            emit!(self, Code::Mov_r32_imm32, general(dead, 4), 0);
+        }
+        for dead in members(!live_vectors(live) & 0b11).map(xmm) {
+            emit!(self, vector_xor(16, 0), dead, dead, dead);
+        }
         self.call_through(mask::LINK_CALL_KEEPING)?;
         self.code.put_relative(&LONG_NOP, Aim::File(stub));
         Some(())
