@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, HashSet};
 use super::loaded::{INT3, Loaded};
 use super::plan::{Gate, LINKS, Membership, VERDICTS, own_word};
 use super::template::{self, Match};
-use super::{Check, Verdict, shapes};
+use super::{Check, Verdict, masking, shapes};
+
+const HIGHEST_LEVEL: u64 = 2;
 
 /// What a stub stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,8 +43,9 @@ pub fn check(
         .map(|(at, _)| *at)
         .filter(is_shared)
         .collect();
+    let is_masked = masking::note(file).is_some();
     for (at, stub) in &found {
-        match destination(stub, image, links, &gates, &shared) {
+        match destination(stub, image, links, &gates, &shared, is_masked) {
             Ok(function) => stubs.extend(function.map(|function| (*at, function))),
             Err(cause) => verdict.fail_at(Check::Stub, *at, cause),
         }
@@ -125,6 +128,7 @@ fn destination(
     links: u64,
     gates: &[Gate],
     shared: &HashSet<u64>,
+    is_masked: bool,
 ) -> Result<Option<Lead>, &'static str> {
     let holds = |name, test: &dyn Fn(u64) -> bool| stub.get(name).is_none_or(test);
     let is_link = |&(name, offset): &(_, u64)| holds(name, &|at| at.wrapping_sub(links) == offset);
@@ -146,7 +150,9 @@ fn destination(
         if !is_right {
             return Err("the stub's two paths lead to different functions");
         }
-        if stub.get("own_level") != Some(level) {
+        // The gate on a function's entry leads to its masked copy, and so is passed at every level.
+        let leads_to_copy = is_masked && stub.get("dropped").is_some();
+        if stub.get("own_level") != Some(if leads_to_copy { HIGHEST_LEVEL } else { level }) {
             return Err("the stub skips its gate with the wrong domains open");
         }
     }

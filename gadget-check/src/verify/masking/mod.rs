@@ -45,9 +45,13 @@ impl Description {
     }
 }
 
+pub fn note<'a>(file: &Loaded<'a>) -> Option<&'a str> {
+    file.notes.iter().find_map(|note| note.strip_prefix(PREFIX))
+}
+
 /// Leaves traps in place of the copies, so that no later check takes them for stubs.
 pub fn check_and_remove(file: &mut Loaded, verdict: &mut Verdict) -> Result<(), Error> {
-    let Some(note) = file.notes.iter().find_map(|note| note.strip_prefix(PREFIX)) else {
+    let Some(note) = note(file) else {
         if let Some(section) = file.sections.iter().find(|own| own.name == SECTION) {
             let text = "the runtime is not told of this masked code";
             verdict.fail_at(Check::Mask, section.range.start, text);
