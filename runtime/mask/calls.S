@@ -370,7 +370,20 @@ function same_level_call
     push_gate_frame
     mov rbx, r11
     and rsp, -16
-    copy_arguments
+    // What may be arguments is mostly stale, and may be secret, so its copy gets a mask.
+    mov ecx, FEW_ARGUMENT_BYTES
+    mov eax, MANY_ARGUMENT_BYTES
+    bt rbx, MANY_ARGUMENTS_BIT
+    cmovc ecx, eax
+    sub rsp, rcx
+    vmovdqu xmm15, fs:[MASK_PAD_16]
+2:  vpxor xmm8, xmm15, [rbp + rcx]
+    vmovdqa [rsp + rcx - 16], xmm8
+    vmovdqa [rsp + rcx - 16 + MASK_DISTANCE], xmm15
+    sub ecx, 16
+    jnz 2b
+    advance_pad
+    vmovdqu fs:[MASK_PAD_16], xmm15
     restore_arguments
     mov r13, rdi
     find_function rbx, ebx

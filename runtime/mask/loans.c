@@ -165,6 +165,9 @@ static long lend_argument(struct call *call, struct shape shape, void *bytes) {
 }
 
 long loans_call(any_function *function, const struct shape *shapes, long *arguments) {
+    long result;
+    if (reads_try(shapes[0], arguments, &result))
+        return result;
     size_t room = lender_room();
     char space[room + 1];
     struct call call = {.lender = {space, room, NULL}, .given = arguments, .filled_unit = 1};
@@ -175,7 +178,7 @@ long loans_call(any_function *function, const struct shape *shapes, long *argume
             lent[i] = lend_argument(&call, shapes[i], (void *)arguments[i]);
         counts_in_int |= shapes[i].use == FILLED && shapes[i].extent == BY_INT;
     }
-    long result = function(lent[0], lent[1], lent[2], lent[3], lent[4], lent[5]);
+    result = function(lent[0], lent[1], lent[2], lent[3], lent[4], lent[5]);
     long filled = counts_in_int ? (int)result : result;
     if (shapes[1].extent >= IO_MESSAGE)
         report_messages((void *)arguments[1], (void *)lent[1], shapes[1], result);

@@ -56,6 +56,10 @@ typedef long any_function(long, long, long, long, long, long);
 // loans.c
 long loans_call(any_function *function, const struct shape *shapes, long *arguments);
 
+// reads.c. Does the work of `fgets` or `fread`, if `shape` is that of their first argument and it
+// can.
+bool reads_try(struct shape shape, const long *arguments, long *result);
+
 // extents.c. False if the arguments give no size, so that the call fails or faults by itself.
 bool extent_of(struct shape shape, const long *arguments, const void *bytes, size_t *unit,
                size_t *count);
