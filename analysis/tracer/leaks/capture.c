@@ -3,8 +3,9 @@
 #include "capture.h"
 
 #include "../instrument.h"
+#include "../workload/task.h"
 
-enum { SCRATCH = 3, GENERATOR_END = 0x280 };
+enum { SCRATCH = 3, GENERATOR_END = 0x280, RED_ZONE = 128 };
 
 // Code that is put before or after one instruction.
 struct snippet {
@@ -118,10 +119,19 @@ static bool uses_generator(instr_t *instr) {
            opnd_get_disp(target) >= MASK_PAD_16 && opnd_get_disp(target) < GENERATOR_END;
 }
 
+static bool is_spill(instr_t *instr) {
+    opnd_t target = instr_num_dsts(instr) ? instr_get_dst(instr, 0) : opnd_create_null();
+    return opnd_is_base_disp(target) && opnd_get_base(target) == DR_REG_RSP &&
+           opnd_get_index(target) == DR_REG_NULL &&
+           opnd_get_disp(target) >= MASK_DISTANCE - MASK_SPILL_DEPTH &&
+           opnd_get_disp(target) < MASK_DISTANCE - RED_ZONE;
+}
+
 static void capture_flow(struct snippet at, struct flow *flow, struct detail *detail,
                          int words_from_end) {
     detail->shape = shape_of(at.context, at.before, flow);
     detail->is_generator = uses_generator(at.before);
+    notes[flow->at->id].is_spill = is_spill(at.before);
     detail->is_judged_later = capture_is_too_wide(at.before);
     if (detail->shape)
         detail->captured_size = capture_registers(at, detail->shape);

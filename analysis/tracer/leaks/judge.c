@@ -94,7 +94,9 @@ void judge_write(struct task *task, struct instruction *at, uintptr_t start, uin
     bool repeats = history_repeats(start & -(uintptr_t)BLOCK_SIZE, value);
     uintptr_t secret = at ? first_tagged(start, end) : end;
     secret_writes += secret < end;
-    if (!repeats || !at || (secret == end && !masks_secret(start, end, value)))
+    if (!repeats || !at)
+        return;
+    if (secret == end && (notes[at->id].is_spill || !masks_secret(start, end, value)))
         return;
     struct site *site = find_site(task, at, start);
     count(site, 1);

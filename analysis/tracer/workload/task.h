@@ -179,6 +179,7 @@ struct notes {
     uint16_t first_hook; // With `hooks_end`, bounds those at this instruction once it is not 0.
     uint16_t hooks_end;
     bool is_worker;
+    bool is_spill; // It stores to a mask share below the red zone, where that masks nothing.
 };
 
 extern struct notes *notes;
