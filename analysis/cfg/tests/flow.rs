@@ -205,6 +205,8 @@ fn check_arguments(fixture: &Fixture, command: &str) {
     ] {
         assert_eq!(fixture.call_of(name).vectors, vectors, "{command}: {name}");
     }
+    assert_eq!(fixture.call_of("fprintf").registers, 4, "{command}");
+    assert!(fixture.call_of("dprintf").registers >= 4, "{command}");
     assert_eq!(fixture.call_of("strlen").registers, 1);
     assert_eq!(fixture.call_of("no_words").registers, 6);
 }

@@ -2,13 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
-use harden_elf::Vaddr;
+use harden_elf::{Image, Vaddr};
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
+use super::effect::Effect;
+use super::formats::Constants;
 use super::graph::{Edge, Graph, Node, Part, Pending};
 use super::imports::Convention;
 use super::outgoing::Outgoing;
-use super::registers::{ARGUMENTS, VECTOR_ARGUMENTS};
+use super::registers::{ARGUMENTS, CALLEE_SAVED, VECTOR_ARGUMENTS};
 use super::scan::Scan;
 use super::{CallFacts, Registers};
 use crate::StackArguments;
@@ -27,6 +29,7 @@ impl CallFacts {
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct State {
     stack: Outgoing,
+    constants: Constants,
     /// xmm0 may have a value: the function's own argument, a result, or one that it has put there.
     has_vector: bool,
 }
@@ -73,6 +76,7 @@ pub(super) fn solve(graph: &Graph) -> HashMap<Vaddr, CallFacts> {
             let stack = Outgoing::at(graph.nodes[index].block.start, walk.is_entry[index]);
             walk.states[index] = Some(State {
                 stack,
+                constants: Constants::default(),
                 has_vector: true,
             });
             walk.pending.push(index);
@@ -96,8 +100,15 @@ impl Walk<'_> {
             self.states[index].clone()?,
             Scan::new(self.restores_rsp[node.part]),
         );
+        if node.block.entered_indirectly {
+            state.constants = Constants::default();
+        }
         for instruction in node.block.instructions(self.graph.image) {
-            state.stack.run(&instruction, &mut scan, &mut self.info);
+            let changed = Effect::of(&instruction, &mut self.info).makes.general;
+            state.constants.run(&instruction, changed, self.graph.image);
+            state
+                .stack
+                .run(&instruction, changed, &mut scan, &mut self.info);
         }
         state.has_vector |= node.effect.makes.xmm & 1 != 0;
         Some((state, scan))
@@ -112,8 +123,9 @@ impl Walk<'_> {
                 // A compiler may call its own support functions between two pushes.
                 let took_words = !state.stack.is_empty() && self.takes_words(call);
                 state.stack.return_from_call(took_words);
+                state.constants.forget(!CALLEE_SAVED);
                 state.has_vector = match call {
-                    Edge::Foreign(Convention::Fixed(_) | Convention::Variadic) => false,
+                    Edge::Foreign(Convention::Fixed(_) | Convention::Variadic(_)) => false,
                     Edge::Foreign(Convention::Descriptor | Convention::Probe) => state.has_vector,
                     _ => true,
                 };
@@ -124,6 +136,7 @@ impl Walk<'_> {
                     joined
                         .stack
                         .join(&known.stack, self.graph.nodes[next].block.start);
+                    joined.constants.join(&known.constants);
                     joined.has_vector |= known.has_vector;
                 }
                 if self.states[next].as_ref() != Some(&joined) {
@@ -155,7 +168,7 @@ impl Walk<'_> {
             };
             let at = node.block.last();
             if graph.cfg.branch_at(at).is_some() {
-                calls.insert(at, in_registers(node, &state, &scan));
+                calls.insert(at, in_registers(node, &state, &scan, graph.image));
             }
             if !state.stack.is_empty() && node.call.is_some_and(|call| self.takes_words(call)) {
                 stacks.push((at, state.stack));
@@ -172,12 +185,18 @@ impl Walk<'_> {
     }
 }
 
-fn in_registers(node: &Node, state: &State, scan: &Scan) -> CallFacts {
+fn in_registers(node: &Node, state: &State, scan: &Scan, image: &Image) -> CallFacts {
     let (registers, vectors) = match node.convention() {
         Some(Convention::Fixed(count)) => (count, false),
         Some(Convention::Descriptor) => (0, false),
         // Before other callees, eax is often zero by chance: the stack protector leaves it so.
-        Some(Convention::Variadic) if scan.is_zero(Register::RAX) => (6, false),
+        Some(Convention::Variadic(format)) => {
+            let count = format.and_then(|format| state.constants.registers_for(format, image));
+            (
+                count.unwrap_or(6),
+                state.has_vector && !scan.is_zero(Register::RAX),
+            )
+        }
         _ => (6, state.has_vector),
     };
     CallFacts {
@@ -190,7 +209,7 @@ fn in_registers(node: &Node, state: &State, scan: &Scan) -> CallFacts {
 fn is_open_ended(edge: Edge) -> bool {
     matches!(
         edge,
-        Edge::Lost | Edge::Foreign(Convention::Variadic | Convention::Unknown)
+        Edge::Lost | Edge::Foreign(Convention::Variadic(_) | Convention::Unknown)
     )
 }
 

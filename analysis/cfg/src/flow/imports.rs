@@ -7,8 +7,9 @@ use std::sync::LazyLock;
 pub(super) enum Convention {
     /// At most this many integers, all in registers, and no floating-point result.
     Fixed(u8),
-    /// al counts its vector arguments, and it has no floating-point result.
-    Variadic,
+    /// al counts its vector arguments, and it has no floating-point result. Some have a format
+    /// as the argument with this index.
+    Variadic(Option<u8>),
     /// A profiler's hook, which runs before its caller has saved anything.
     Probe,
     /// The function of a thread-local descriptor, which changes only rax and the flags.
@@ -23,7 +24,8 @@ static KNOWN: LazyLock<HashMap<&str, Convention>> = LazyLock::new(|| {
     let mut known = HashMap::new();
     for (kind, names) in rows.filter_map(|row| row.split_once(' ')) {
         let convention = match kind {
-            "..." => Convention::Variadic,
+            "..." => Convention::Variadic(None),
+            _ if kind.starts_with('%') => Convention::Variadic(kind[1..].parse().ok()),
             "probe" => Convention::Probe,
             count => count.parse().map_or(Convention::Unknown, Convention::Fixed),
         };

@@ -222,7 +222,7 @@ impl Solver<'_> {
         }
         match convention {
             Convention::Fixed(_) => Summary::new(reads, KEPT),
-            Convention::Variadic | Convention::Unknown => Summary {
+            Convention::Variadic(_) | Convention::Unknown => Summary {
                 reads: reads | Registers::general(RAX),
                 passes: KEPT,
                 makes: wide & WIDE_RESULT,

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod effect;
+mod formats;
 mod graph;
 mod heights;
 mod imports;

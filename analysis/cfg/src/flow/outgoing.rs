@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use harden_elf::Vaddr;
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
-use super::effect::Effect;
 use super::registers::{CALLEE_SAVED, R10_R11, RAX, RSP};
 use super::scan::{Scan, Sign};
 use super::{Heights, Registers};
@@ -118,12 +117,12 @@ impl Outgoing {
     pub fn run(
         &mut self,
         instruction: &Instruction,
+        changed: u16,
         scan: &mut Scan,
         info: &mut InstructionInfoFactory,
     ) {
         scan.set_top(self.top);
         self.access(instruction, scan, info);
-        let changed = Effect::of(instruction, info).makes.general;
         scan.run(instruction, changed);
         if changed & RSP != 0 {
             let here = Heights {
