@@ -203,6 +203,9 @@ class Builder:
 def fits(form, shape):
     if shape == "slot":
         return form.size in (1, 2, 4, 8, 16) and not form.strays and not form.calls
+    if shape == "rip":
+        # A jump through a variable is taken to leave its function.
+        return "jmp" not in form.template
     if shape.startswith("data"):
         return ";" not in form.template and "{h}" not in form.template
     # These frames are aligned to 16 bytes.

@@ -83,6 +83,11 @@ impl Step {
     /// Where an operand that is based on rsp or the frame pointer lies, from the return address.
     pub fn height_of(&self, instruction: &Instruction) -> Option<i64> {
         let base = match (instruction.memory_base(), instruction.memory_index()) {
+            // Its operand counts from the new value of rsp.
+            (Register::RSP, Register::None) if instruction.mnemonic() == Mnemonic::Pop => self
+                .heights
+                .rsp?
+                .checked_add(instruction.stack_pointer_increment().into()),
             (Register::RSP, Register::None) => self.heights.rsp,
             (Register::RBP, Register::None) => self.heights.rbp,
             _ => None,
