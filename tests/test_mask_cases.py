@@ -37,13 +37,13 @@ def are_valid(programs, requests, signatures):
     return programs.answers(programs.stock("openssl"), "verify", signed) == [b"\1"] * len(signed)
 
 
-def check(programs, case, generator, count, *settings):
+def check(programs, case, generator, count, *settings, threaded=False):
     """The published request comes first."""
     known, published = KNOWN_ANSWERS[case.algorithm]
     source = random.Random(f"{case} {generator} {settings}")
     requests = [known, *(random_request(case.algorithm, source) for _ in range(count))]
     masked = programs.hardened(case.library, generator)
-    answers = programs.answers(masked, case.algorithm, requests, *settings)
+    answers = programs.answers(masked, case.algorithm, requests, *settings, threaded=threaded)
     if case in RANDOM_NONCES:
         assert are_valid(programs, requests, answers)
     else:
@@ -68,6 +68,11 @@ def test_known_and_random_requests(programs, case):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_other_generators(programs, case, generator):
     check(programs, case, generator, FEW)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_with_a_second_thread(programs, case):
+    check(programs, case, DEFAULT, FEW, threaded=True)
 
 
 @pytest.mark.parametrize("capabilities", OPENSSL_CAPABILITIES)

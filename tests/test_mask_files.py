@@ -129,7 +129,9 @@ class TestCommand:
         assert file["code_bytes"] == lief.ELF.parse(output).get_section(".harden.mask").size
         assert 0 < file["functions"] < file["instructions"]
         page = (ROOT / "docs/commands.md").read_text()
-        assert [name for name in (*mask, *file, *mask["variables"][0]) if f"`{name}`" not in page] == []
+        assert [
+            name for name in (*mask, *file, *mask["variables"][0]) if f"`{name}`" not in page
+        ] == []
         text = run(harden, "show", output, "--report", tmp_path / "report.html").decode()
         for shown in (text, (tmp_path / "report.html").read_text()):
             assert all(part in shown for part in ("Masking with aes", "Masked copies", "preset"))

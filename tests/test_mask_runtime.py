@@ -87,7 +87,9 @@ def test_limits_do_not_weaken_masking(masked, limit):
 @pytest.mark.parametrize(("takes_gs", "words"), [(1, "gs register"), (0, "control block")])
 def test_it_does_not_start_without_what_it_needs(masked, takes_gs, words, tmp_path):
     source = SOURCES / "runtime/take_thread.c"
-    taker = build_library(tmp_path / "take.so", source, "-Wl,-z,initfirst", f"-DTAKES_GS={takes_gs}")
+    taker = build_library(
+        tmp_path / "take.so", source, "-Wl,-z,initfirst", f"-DTAKES_GS={takes_gs}"
+    )
     assert masked.stock.run("foreign", LD_PRELOAD=taker).status == 0
     outcome = masked.hardened.run("foreign", LD_PRELOAD=taker)
     assert (outcome.status, outcome.facts) == (CANNOT_PROTECT, {})

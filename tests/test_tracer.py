@@ -29,7 +29,9 @@ MOVED = {"keep": (LONG_TERM, 32), "half": (LONG_TERM, 16), "drop": (0, 0), "chos
 # The tags of each case's object, and its longest run of tagged bytes.
 CASES = {
     name: MOVED[kind]
-    for name, kind in re.findall(r"MOVE\(((keep|half|drop|chosen)_\w+)", (FLOWS / "flows.c").read_text())
+    for name, kind in re.findall(
+        r"MOVE\(((keep|half|drop|chosen)_\w+)", (FLOWS / "flows.c").read_text()
+    )
     if NEEDS.get(name, "avx2") in PROCESSOR
 } | {
     "other_file": (0, 0),

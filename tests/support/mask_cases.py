@@ -80,11 +80,17 @@ class Programs:
         return output
 
     def answers(
-        self, program: Path, algorithm: str, requests: list[Request], *settings: str
+        self,
+        program: Path,
+        algorithm: str,
+        requests: list[Request],
+        *settings: str,
+        threaded: bool = False,
     ) -> list[bytes]:
         """`settings` are for the environment."""
         files = write_requests(self.folder / "asked", requests)
-        return split_answers(run("env", *settings, program, algorithm, *files))
+        mode = ["0", "threaded"] if threaded else []
+        return split_answers(run("env", *settings, program, algorithm, *files, *mode))
 
     def _profile(self, library: str) -> Path:
         output = self.folder / f"{library}.profile"
