@@ -1,7 +1,7 @@
 //! Chooses the replacement of each instruction that is no branch.
 
 use harden_runtime::mask::{self, DISTANCE};
-use iced_x86::{Code, Instruction, Mnemonic, Register};
+use iced_x86::{Code, CpuidFeature, Instruction, Mnemonic, Register};
 
 use super::access::with_address;
 use super::assembly::Aim;
@@ -23,6 +23,15 @@ pub enum Way {
 
 pub fn is_locked(instruction: &Instruction) -> bool {
     instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg
+}
+
+/// VIA's ciphers and hashes work on buffers that no operand names.
+fn is_padlock(instruction: &Instruction) -> bool {
+    use CpuidFeature::*;
+    matches!(
+        instruction.cpuid_features(),
+        [PADLOCK_ACE | PADLOCK_PHE | PADLOCK_PMM | PADLOCK_RNG | PADLOCK_GMI | PADLOCK_UNDOC]
+    )
 }
 
 impl Emitter<'_> {
@@ -108,6 +117,7 @@ impl Emitter<'_> {
             (Pop | Popfq, _) => return self.lower_pop(&instruction, place),
             (Leave, _) if instruction.code() == Code::Leaveq => self.lower_leave()?,
             (Syscall, _) => self.lower_system_call()?,
+            _ if is_padlock(&instruction) => self.stop(mask::STOP_INSTRUCTION)?,
             _ if instruction.is_string_instruction() => self.lower_string(&instruction)?,
             _ if names_stack => self.lower_stack_pointer(&instruction, place)?,
             _ if step.written >> RSP & 1 != 0 => return None,
