@@ -3,6 +3,7 @@
 use harden_elf::Vaddr;
 use iced_x86::Register;
 
+use super::effort::Effort;
 use super::emitter::Emitter;
 use super::facts::{Facts, Kind, Low, Pointer, Value};
 use super::lower::{Way, is_locked};
@@ -11,12 +12,19 @@ use super::shares::alignment_bits;
 use super::stack::is_return_address;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Threads {
+    /// One, if any pointer is known to be an alias.
+    Unknown,
+    One,
+    Many,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Context {
     pub facts: Facts,
     /// What tests have shown of the current instruction's address, if no register keeps that.
     pub access: Value,
-    /// The process has one thread.
-    pub is_alone: bool,
+    pub threads: Threads,
     /// This version remembers no test, and leaves each pointer's shares to the runtime.
     pub is_compact: bool,
 }
@@ -34,7 +42,7 @@ impl Context {
         Self {
             facts: step.facts,
             access: Value::default(),
-            is_alone: false,
+            threads: Threads::Unknown,
             is_compact,
         }
     }
@@ -69,16 +77,33 @@ impl Context {
                 continue;
             }
             kept.kind = known.kind;
-            if step.stored_through >> register & 1 != 0 && known.kind != Kind::Plain {
+            let needs_alignment =
+                step.stored_through >> register & 1 != 0 || self.threads == Threads::Many;
+            if needs_alignment && known.kind != Kind::Plain {
                 *kept = known;
             }
         }
         pruned
     }
 
+    pub fn is_of_kind(&self, other: &Self) -> bool {
+        self.is_compact == other.is_compact
+            && (self.threads == Threads::Many) == (other.threads == Threads::Many)
+    }
+
+    pub fn knows_threads(&self) -> bool {
+        self.threads != Threads::Unknown
+            || self
+                .facts
+                .values
+                .iter()
+                .any(|value| value.kind == Kind::Masked)
+    }
+
     pub fn implies(&self, other: &Self) -> bool {
-        (self.is_compact, self.access) == (other.is_compact, other.access)
-            && (self.is_alone || !other.is_alone)
+        self.is_of_kind(other)
+            && self.access == other.access
+            && (self.threads == other.threads || other.threads == Threads::Unknown)
             && (self.facts.values.iter().zip(other.facts.values))
                 .all(|(own, other)| own.implies(other))
     }
@@ -87,13 +112,14 @@ impl Context {
         let weigh = |value: &Value| {
             2 * usize::from(value.kind != Kind::Unknown) + usize::from(value.low.bits > 0)
         };
-        self.facts.values.iter().map(weigh).sum::<usize>() + usize::from(self.is_alone)
+        self.facts.values.iter().map(weigh).sum::<usize>()
+            + usize::from(self.threads == Threads::One)
     }
 }
 
 impl Emitter<'_> {
     /// How the operand of `step` is reached, or the test that must come first.
-    pub fn decide(&self, step: &Step, context: &Context, shares_frame: bool) -> Result<Way, Probe> {
+    pub fn decide(&self, step: &Step, context: &Context, effort: &Effort) -> Result<Way, Probe> {
         let instruction = &step.instruction;
         let Some(memory) = step.memory else {
             return Ok(Way::Plain);
@@ -129,25 +155,38 @@ impl Emitter<'_> {
         };
         let low = context.facts.low_of_address(instruction);
         let may_be_shared =
-            is_variable || (kind == Kind::Frame && (shares_frame || is_locked(instruction)));
+            is_variable || (kind == Kind::Frame && (effort.shares_frame || is_locked(instruction)));
         match kind {
             _ if self.slots.place_at(height).is_some() => return Ok(Way::Inline(low)),
             Kind::Shared => return Ok(Way::Shared),
-            _ if may_be_shared && context.is_compact => return Ok(Way::Shared),
-            _ if may_be_shared && !context.is_alone => return Err(Probe::Threads),
+            _ if may_be_shared && (context.is_compact || context.threads == Threads::Many) => {
+                return Ok(Way::Shared);
+            }
+            _ if may_be_shared && !context.knows_threads() => return Err(Probe::Threads),
             Kind::Frame | Kind::Masked => {}
             _ if is_variable => {}
             Kind::Plain => return Ok(Way::Plain),
             Kind::Unknown | Kind::Offset => return Err(Probe::Kind(register)),
         }
         let bits = alignment_bits(memory.size.max(1));
-        if context.access.low.bits > low.bits {
-            return Ok(Way::Inline(context.access.low));
+        let has_rivals = kind == Kind::Masked && context.threads == Threads::Many;
+        if has_rivals && (bits < Low::WORD_BITS || !effort.is_private(step)) {
+            return Ok(Way::Shared);
         }
+        let low = if context.access.low.bits > low.bits {
+            context.access.low
+        } else {
+            low
+        };
         let is_settled =
             low.bits >= bits || low.zeros() < low.bits || value.is_odd || context.access.is_odd;
-        if !memory.writes || is_settled || instruction.is_vsib() {
-            return Ok(Way::Inline(low));
+        if !(memory.writes || has_rivals) || is_settled || instruction.is_vsib() {
+            let is_whole = low.zeros() == Low::WORD_BITS;
+            return Ok(if has_rivals && !is_whole {
+                Way::Shared
+            } else {
+                Way::Inline(low)
+            });
         }
         let tells_all = |&register: &u32| {
             let mut facts = context.facts;

@@ -16,7 +16,7 @@ pub enum Kind {
     Plain,
     /// It points into this thread's stack.
     Frame,
-    /// An alias, which was tested while the process had one thread.
+    /// An alias, of which the version knows whether other threads may use it.
     Masked,
     /// An alias that other threads may be using.
     Shared,

@@ -4,7 +4,7 @@ use harden_runtime::mask;
 use iced_x86::{Code, ConditionCode};
 
 use super::assembly::Aim;
-use super::context::{Context, Probe};
+use super::context::{Context, Probe, Threads};
 use super::facts::{Kind, Low};
 use super::registers::{ANY, general, number, wide};
 use super::shares::Address;
@@ -15,6 +15,7 @@ use super::versions::{Task, Versions};
 pub enum Test {
     NotInline(u32),
     Alias(u32),
+    Plain(u32),
     Threads,
     Unaligned(u32, u8),
 }
@@ -28,9 +29,13 @@ impl Versions<'_> {
                 emit!(emitter, Code::Test_rm64_r64, alone, wide(pointer));
                 ConditionCode::e
             }
-            Test::Alias(pointer) => {
+            Test::Alias(pointer) | Test::Plain(pointer) => {
                 emit!(emitter, Code::Test_rm64_r64, wide(pointer), wide(pointer));
-                ConditionCode::s
+                if matches!(test, Test::Alias(_)) {
+                    ConditionCode::s
+                } else {
+                    ConditionCode::ns
+                }
             }
             Test::Threads => {
                 emit!(emitter, Code::Cmp_rm64_imm8, alone, 0);
@@ -68,7 +73,7 @@ impl Versions<'_> {
                 Test::Threads,
                 Task::Arm(compact, None),
                 Context {
-                    is_alone: true,
+                    threads: Threads::One,
                     ..context
                 },
             ),
@@ -85,10 +90,29 @@ impl Versions<'_> {
                 let [plain, masked] = [Kind::Plain, Kind::Masked]
                     .map(|kind| context.learning(register, |value| value.kind = kind));
                 let pointer = pointer(register)?;
-                let or_shared = |test| Some((test, compact));
+                let threaded = Context {
+                    threads: Threads::Many,
+                    ..masked
+                };
+                let or_shared = |test| {
+                    Some((
+                        test,
+                        if self.effort.serves_threads {
+                            threaded
+                        } else {
+                            compact
+                        },
+                    ))
+                };
                 let shared = compact.learning(None, |value| value.kind = Kind::Shared);
                 match (context.is_compact, self.effort.expects_aliases) {
                     (true, _) => (Test::Alias(pointer), Task::Arm(shared, None), plain),
+                    (false, true) if context.knows_threads() => {
+                        (Test::Plain(pointer), Task::Arm(plain, None), masked)
+                    }
+                    (false, false) if context.knows_threads() => {
+                        (Test::Alias(pointer), Task::Arm(masked, None), plain)
+                    }
                     (false, true) => (
                         Test::NotInline(pointer),
                         Task::Arm(plain, or_shared(Test::Alias(pointer))),

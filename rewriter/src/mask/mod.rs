@@ -12,6 +12,7 @@ mod branches;
 mod byte_loop;
 mod calls;
 mod context;
+mod effort;
 mod emitter;
 mod facts;
 mod flags;
@@ -43,17 +44,13 @@ use harden_runtime::mask::Generator;
 
 use crate::domain::variables::Masked;
 use assembly::Assembly;
+use effort::Effort;
 use emitter::{Emitter, Settings};
 use routine::Routine;
 use slots::Slots;
 use source::Source;
 pub(crate) use source::{Route, Stubs};
-use versions::{Effort, Versions};
-
-/// About how many instructions the versions of a hot function may come to.
-const HOT_BUDGET: usize = 30_000;
-const MOST_VERSIONS: usize = 24;
-const FEWEST_VERSIONS: usize = 3;
+use versions::Versions;
 
 pub(crate) struct Request<'a> {
     pub generator: Generator,
@@ -70,32 +67,6 @@ pub struct Summary {
     pub unmasked: Vec<(Vaddr, String)>,
 }
 
-fn effort(hints: &Hints, function: &Function, routine: &Routine) -> Effort {
-    let ran = function
-        .blocks
-        .iter()
-        .any(|block| hints.ran.contains(&block.start));
-    let is_secret = routine
-        .steps
-        .iter()
-        .any(|step| hints.secret.contains(&step.at()));
-    // Such code may serve another algorithm, or another kind of processor.
-    let is_untried_kernel = !ran && (routine.is_leaf() || routine.has_tight_loop());
-    let expects_aliases = is_secret || is_untried_kernel || hints.is_own;
-    let versions = match (expects_aliases, ran) {
-        (true, _) => {
-            (HOT_BUDGET / routine.steps.len().max(1)).clamp(FEWEST_VERSIONS, MOST_VERSIONS)
-        }
-        (false, true) => FEWEST_VERSIONS,
-        (false, false) => 0,
-    };
-    Effort {
-        versions,
-        expects_aliases,
-        shares_frame: hints.is_own && routine.steps.iter().any(routine::Step::lets_frame_escape),
-    }
-}
-
 fn translate(
     source: &Source,
     function: &Function,
@@ -106,7 +77,7 @@ fn translate(
     let mut routine = Routine::new(source, function);
     let slots = Slots::assign(source, function, &mut routine, settings.generator);
     let emitter = Emitter::new(source, settings, &routine, &slots);
-    let Some(versions) = Versions::write(emitter, effort(hints, function, &routine)) else {
+    let Some(versions) = Versions::write(emitter, Effort::of(hints, function, &routine)) else {
         bail!(
             "the function at {} leaves no register for masking; harden the file without --mask",
             function.entry

@@ -5,8 +5,8 @@
 //! written for what it has learnt, on through branches and loops, until a call. Arms join again
 //! where they know the same. A loop thus ends up in a version with no test at all.
 //!
-//! Each function also has a *compact* version, which is the only one of cold code, and the one that
-//! runs once the process has threads.
+//! Each function also has a *compact* version. It is the only one of cold code, and the one that most
+//! functions run once the process has threads.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
@@ -15,7 +15,8 @@ use harden_elf::Vaddr;
 use harden_runtime::mask;
 
 use super::assembly::{Aim, Label, Origin};
-use super::context::Context;
+use super::context::{Context, Threads};
+use super::effort::Effort;
 use super::emitter::Emitter;
 use super::facts::{Kind, Value};
 use super::forks::Test;
@@ -23,17 +24,6 @@ use super::lower::Way;
 use super::masks::Mask;
 use super::registers::members;
 use super::scratch::Borrowed;
-
-/// How much code a function is worth.
-#[derive(Clone, Copy)]
-pub struct Effort {
-    /// How many versions may start at one instruction. With none, there is only the compact one.
-    pub versions: usize,
-    /// Which arm of a fork takes no branch.
-    pub expects_aliases: bool,
-    /// Other threads may reach its frame.
-    pub shares_frame: bool,
-}
 
 #[derive(Clone, Copy)]
 pub enum Task {
@@ -53,7 +43,7 @@ struct Pending {
 
 pub struct Versions<'a> {
     pub emitter: Emitter<'a>,
-    pub effort: Effort,
+    pub effort: Effort<'a>,
     known: Vec<Vec<(Context, Label)>>,
     tasks: Vec<Option<Pending>>,
     /// By line of descent and then by address, so that each version keeps the original's layout.
@@ -64,7 +54,7 @@ pub struct Versions<'a> {
 }
 
 impl<'a> Versions<'a> {
-    pub fn write(emitter: Emitter<'a>, effort: Effort) -> Option<Self> {
+    pub fn write(emitter: Emitter<'a>, effort: Effort<'a>) -> Option<Self> {
         let steps = &emitter.routine.steps;
         let mut this = Self {
             emitter,
@@ -187,15 +177,19 @@ impl<'a> Versions<'a> {
         let is_new = known.iter().all(|(other, _)| *other != context);
         if is_new
             && !context.is_compact
-            && known.iter().filter(|(other, _)| !other.is_compact).count() >= self.effort.versions
+            && known
+                .iter()
+                .filter(|(other, _)| other.is_of_kind(&context))
+                .count()
+                >= self.effort.versions
         {
             let usable = known
                 .iter()
                 .map(|version| version.0)
                 .filter(|other| context.implies(other));
             let least = Context {
-                access: context.access,
-                ..Context::at(step, false)
+                facts: step.facts,
+                ..context
             };
             context = usable.max_by_key(Context::count_known).unwrap_or(least);
         }
@@ -235,10 +229,7 @@ impl<'a> Versions<'a> {
             self.emitter.begin(index)?;
             self.try_wide_turn(&mut context)?;
             let way = loop {
-                match self
-                    .emitter
-                    .decide(step, &context, self.effort.shares_frame)
-                {
+                match self.emitter.decide(step, &context, &self.effort) {
                     Ok(way) => break way,
                     Err(probe) => context = self.probe(probe, context)?,
                 }
@@ -265,10 +256,7 @@ impl<'a> Versions<'a> {
                 || self.emitter.routine.scatters
                 || before.facts.values.iter().enumerate().any(is_learnt)
                 || before.access != Value::default()
-                || self
-                    .emitter
-                    .decide(next, &context, self.effort.shares_frame)
-                    .is_err();
+                || self.emitter.decide(next, &context, &self.effort).is_err();
         }
     }
 
@@ -276,7 +264,9 @@ impl<'a> Versions<'a> {
     fn replace(&mut self, way: Way, context: &mut Context) -> Option<bool> {
         let (step, emitter) = (self.emitter.step(), &mut self.emitter);
         step.advance(&mut context.facts, emitter.source.has_fixed_addresses());
-        context.is_alone &= !step.is_call();
+        if step.is_call() {
+            context.threads = Threads::Unknown;
+        }
         let (start, borrowed) = (emitter.code.len(), emitter.borrowed.clone());
         let rewind = |emitter: &mut Emitter| {
             emitter.code.truncate(start);

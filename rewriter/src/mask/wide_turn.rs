@@ -47,10 +47,7 @@ impl Versions<'_> {
         let mut ways = Vec::new();
         for index in found.accesses(steps) {
             ways.push(loop {
-                match self
-                    .emitter
-                    .decide(&steps[index], context, self.effort.shares_frame)
-                {
+                match self.emitter.decide(&steps[index], context, &self.effort) {
                     Ok(way) => break way,
                     Err(probe @ (Probe::Kind(Some(_)) | Probe::Threads)) => {
                         *context = self.probe(probe, *context)?
