@@ -11,6 +11,10 @@ use super::routine::{Routine, Step};
 const HOT_BUDGET: usize = 30_000;
 const MOST_VERSIONS: usize = 24;
 const FEWEST_VERSIONS: usize = 3;
+/// A copy may be this many times as large as its function, or any size up to these.
+const MOST_GROWTH: usize = 48;
+const ROOM_IF_SECRET: usize = 512 << 10;
+const ROOM: usize = 24 << 10;
 /// A function counts as arithmetic if at least so many of its instructions are, and one in so many.
 const LEAST_ARITHMETIC: usize = 4;
 const SHARE_OF_ARITHMETIC: usize = 10;
@@ -25,6 +29,8 @@ pub struct Effort<'a> {
     pub shares_frame: bool,
     /// It has versions for a process with threads, besides the compact one.
     pub serves_threads: bool,
+    /// If the copy grows beyond this, it is written again with less effort.
+    pub most_bytes: usize,
     is_arithmetic: bool,
     hints: &'a Hints,
 }
@@ -74,9 +80,30 @@ impl<'a> Effort<'a> {
             serves_threads: !hints.is_own
                 && (is_arithmetic || (is_secret && is_kernel))
                 && !steps.iter().any(synchronises),
+            most_bytes: match versions {
+                0 => usize::MAX,
+                _ => ((function.end - function.entry) as usize * MOST_GROWTH).max(
+                    if is_secret || hints.is_own {
+                        ROOM_IF_SECRET
+                    } else {
+                        ROOM
+                    },
+                ),
+            },
             is_arithmetic,
             hints,
         }
+    }
+
+    pub fn lessened(mut self) -> Option<Self> {
+        match self.versions {
+            0 => return None,
+            _ if self.most_bytes == usize::MAX => self.versions = 0,
+            ..=FEWEST_VERSIONS if self.serves_threads => self.serves_threads = false,
+            ..=FEWEST_VERSIONS => (self.versions, self.most_bytes) = (1, usize::MAX),
+            _ => self.versions = (self.versions / 2).max(FEWEST_VERSIONS),
+        }
+        Some(self)
     }
 
     /// Whether the access needs no lock if it covers whole words. Only a race on those very words

@@ -76,8 +76,10 @@ fn translate(
 ) -> Result<Assembly> {
     let mut routine = Routine::new(source, function);
     let slots = Slots::assign(source, function, &mut routine, settings.generator);
-    let emitter = Emitter::new(source, settings, &routine, &slots);
-    let Some(versions) = Versions::write(emitter, Effort::of(hints, function, &routine)) else {
+    let first = Effort::of(hints, function, &routine);
+    let mut efforts = std::iter::successors(Some(first), |effort| effort.lessened());
+    let write = |effort| Versions::write(Emitter::new(source, settings, &routine, &slots), effort);
+    let Some(versions) = efforts.find_map(write) else {
         bail!(
             "the function at {} leaves no register for masking; harden the file without --mask",
             function.entry

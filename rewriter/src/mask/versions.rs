@@ -25,6 +25,9 @@ use super::masks::Mask;
 use super::registers::members;
 use super::scratch::Borrowed;
 
+/// Arms may join at least this often, or each fork in a long block would copy all the rest of it.
+const LONGEST_STRETCH: usize = 96;
+
 #[derive(Clone, Copy)]
 pub enum Task {
     Version(Context),
@@ -83,6 +86,7 @@ impl<'a> Versions<'a> {
                 true,
             )?;
             while let Some(Reverse((line, _, task))) = this.queue.pop() {
+                (this.emitter.code.len() <= effort.most_bytes).then_some(())?;
                 this.line = line;
                 this.resume(task)?;
             }
@@ -253,6 +257,7 @@ impl<'a> Versions<'a> {
                     && (step.wanted & !next.wanted) >> register & 1 != 0
             };
             may_join = next.starts_block
+                || index.is_multiple_of(LONGEST_STRETCH)
                 || self.emitter.routine.scatters
                 || before.facts.values.iter().enumerate().any(is_learnt)
                 || before.access != Value::default()
