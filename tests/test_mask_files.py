@@ -1,26 +1,34 @@
-"""What `--mask` writes around the copies: unwind tables, variables, the report, and their checks."""
+"""What `--mask` writes around the copies: unwind tables, variables, the report, the checks."""
 
 import json
 import re
 import shutil
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import lief
 import pytest
 
 from tests import test_verify as verification
+from tests.support.own_code import KEY, protect
 from tests.support.processes import TIMEOUT, run
 from tests.support.product import ROOT
 from tests.support.programs import bundled, libraries_of
 from tests.support.testbins import SOURCES, build, build_library
-from tests.test_own_secrets import KEY, protect
 
 call, problems = verification.call, verification.problems
 
 GLOBALS = SOURCES / "own/globals.c"
+FRAMES = SOURCES / "own/frames.cc"
 SMALLEST_LIBRARY = Path("/usr/lib/x86_64-linux-gnu/libcrypt.so.1")
+HASHES_A_PASSWORD = """
+import ctypes, sys
+crypt = ctypes.CDLL(sys.argv[1]).crypt
+crypt.restype = ctypes.c_char_p
+print(crypt(b"password", b"$6$salt"))
+"""
 
 
 def masked(harden, stock, *options):
@@ -63,13 +71,27 @@ def output(with_globals, tmp_path):
 @pytest.mark.usefixtures("protection_keys")
 class TestRunning:
     @pytest.mark.parametrize(
-        ("compiler", "flags"),
-        [("c++", "-O2"), ("c++", "-O0 -fno-pie -no-pie"), ("clang++-14", "-O2")],
+        ("command", "options"),
+        [
+            ("c++ -O2", []),
+            ("c++ -O0 -fno-pie -no-pie", ["--exclude=libstdc++*"]),
+            ("clang++-14 -O2", ["--exclude=libstdc++*"]),
+        ],
     )
-    def test_exceptions_cross_every_kind_of_masked_frame(self, harden, tmp_path, compiler, flags):
-        source = SOURCES / "own/frames.cc"
-        stock = build(tmp_path / "frames", source, *flags.split(), "-s", compiler=compiler)
-        assert masked_count(stock, masked(harden, stock)) == 12
+    def test_exceptions_cross_every_kind_of_masked_frame(self, harden, tmp_path, command, options):
+        compiler, *flags = command.split()
+        stock = build(tmp_path / "frames", FRAMES, *flags, "-s", compiler=compiler)
+        hardened = masked(harden, stock, "--run={} traced", *options)
+        assert masked_count(stock, hardened) == 12
+        assert "unwinder of its own" not in warnings_of(harden, hardened)
+
+    def test_a_library_as_the_input(self, harden, tmp_path):
+        run(harden, SMALLEST_LIBRARY, "-o", tmp_path / "masked.so", "--mask")
+        stock, hardened = (
+            run(sys.executable, "-c", HASHES_A_PASSWORD, library)
+            for library in (SMALLEST_LIBRARY, tmp_path / "masked.so")
+        )
+        assert hardened == stock and b"$6$salt$" in stock
 
     def test_pointers_to_globals_compare_equal_wherever_they_are_made(self, with_globals):
         assert masked_count(*with_globals) == 3
@@ -141,6 +163,11 @@ class TestCommand:
         mask = json.loads(run(*command, "--format=json"))["mask"]
         assert (mask["generator"], mask["files"]) == ("rdrand", [])
         assert {variable["file"] for variable in mask["variables"]} == {SMALLEST_LIBRARY.name}
+
+    def test_a_file_with_its_own_unwinder_is_named(self, harden, tmp_path):
+        stock = build(tmp_path / "frames", FRAMES, "-static-libgcc", compiler="c++")
+        hardened = masked(harden, stock, "--run={} traced", "--exclude=libstdc++*")
+        assert "unwinder of its own" in warnings_of(harden, hardened)
 
     def test_each_secret_that_keeps_only_its_key_is_named(self, harden, tmp_path):
         stock = build(tmp_path / "holders", SOURCES / "own/holders.c")

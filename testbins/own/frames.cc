@@ -111,7 +111,8 @@ SEPARATE uint32_t catcher(const cipher *key, int how) {
 
 } // namespace
 
-int main(int count, char **arguments) { // NOLINT(bugprone-exception-escape): `catcher` has the rest.
+int main(int count,
+         char **arguments) { // NOLINT(bugprone-exception-escape): `catcher` has the rest.
     cipher key;
     if (count < 2 || read(open(arguments[1], O_RDONLY), key.key, KEY_SIZE) != KEY_SIZE)
         return 2;

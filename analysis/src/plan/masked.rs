@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use harden_elf::{PAGE_SIZE, Vaddr};
+use harden_elf::unwinding::Entries;
+use harden_elf::{Image, PAGE_SIZE, Vaddr};
 
 use super::program::Memory;
 use super::variables::{self, Evidence, Moved, Variables};
@@ -17,6 +18,13 @@ const LARGEST_GAP: u64 = 64;
 
 pub fn choose(target: &Target, profile: &Profile, plan: &mut Plan) {
     choose_in_own_files(target, plan);
+    let members = target.members.iter().map(|own| (&own.soname, &own.image));
+    let own = plan.program.files.iter().map(|own| (&own.name, &own.image));
+    for (name, _) in members.chain(own).filter(|file| has_own_unwinder(file.1)) {
+        let text = "it has an unwinder of its own, so an exception that crosses masked code ends \
+                    the program; link it with -shared-libgcc";
+        plan.warnings.push(about(name, text.to_owned()));
+    }
     for (index, member) in target.members.iter().enumerate() {
         let mut unmasked = Vec::new();
         let variables = move_globals(target, profile, plan, index, &mut unmasked);
@@ -42,12 +50,29 @@ pub fn choose(target: &Target, profile: &Profile, plan: &mut Plan) {
             );
         }
         plan.warnings
-            .extend(unmasked.into_iter().map(|text| Warning {
-                file: member.soname.clone(),
-                imports: Vec::new(),
-                text,
-            }));
+            .extend(unmasked.into_iter().map(|text| about(&member.soname, text)));
     }
+}
+
+fn about(file: &str, text: String) -> Warning {
+    Warning {
+        file: file.to_owned(),
+        imports: Vec::new(),
+        text,
+    }
+}
+
+/// It has handlers, and asks for the unwind tables of other files, but imports no unwinder.
+fn has_own_unwinder(image: &Image) -> bool {
+    let imports = |names: &[&str]| {
+        let mut symbols = image.dynamic_symbols().iter();
+        symbols.any(|own| !own.defined && names.contains(&own.name.as_str()))
+    };
+    imports(&["_dl_find_object", "dl_iterate_phdr"])
+        && !imports(&["_Unwind_Resume"])
+        && Entries::of(image)
+            .iter()
+            .any(|entry| entry.lsda().is_some())
 }
 
 fn choose_in_own_files(target: &Target, plan: &mut Plan) {

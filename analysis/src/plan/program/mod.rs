@@ -126,7 +126,7 @@ impl Program {
         };
         let for_masking = is_masked.then(|| workload.for_masking(is_library));
         let workload = for_masking.as_ref().unwrap_or(workload);
-        let (mut files, numbers) = trace::own_files(target, workload)?;
+        let (mut files, numbers) = trace::own_files(target, workload, is_masked)?;
         for module in modules {
             if !files
                 .iter()

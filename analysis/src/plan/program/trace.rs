@@ -106,10 +106,17 @@ fn open(target: &Target, file: &TracedFile) -> Result<Image> {
     }
 }
 
+/// A masked copy of it would take the real addresses in unwind rules for aliases.
+fn is_unwinder(image: &Image) -> bool {
+    let mut symbols = image.dynamic_symbols().iter();
+    symbols.any(|symbol| symbol.defined && symbol.name == "_Unwind_RaiseException")
+}
+
 /// The own files, with the input first, and each traced file's number in the plan.
 pub fn own_files(
     target: &Target,
     workload: &Workload,
+    is_masked: bool,
 ) -> Result<(Vec<OwnFile>, Vec<Option<usize>>)> {
     let member = |file: &TracedFile| target.members.iter().position(|m| m.sha256 == file.sha256);
     let mut numbers: Vec<Option<usize>> = workload.files.iter().map(member).collect();
@@ -132,8 +139,9 @@ pub fn own_files(
                 .iter()
                 .any(|other| other.needed().contains(&traced.name));
             let is_opened = traced.is_module && !is_needed;
+            let is_left = target.is_excluded(&image) || is_masked && is_unwinder(&image);
             // Without a SONAME, ld.so would not give the bundled copy to those who ask for it.
-            if !target.is_excluded(&image) && (is_opened || image.soname().is_some()) {
+            if !is_left && (is_opened || image.soname().is_some()) {
                 numbers[index] = Some(target.members.len() + files.len());
                 files.push(OwnFile::new(image, is_opened)?);
             }
