@@ -9,8 +9,8 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/time.h>
-#include <sys/wait.h>
 #include <time.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 enum { STORES = 1000, SIGNALS = 200, COUNTS = 1000003 };
@@ -215,7 +215,25 @@ static void bad_address(void) {
     shares_hold(pass_bad_address);
 }
 
+static void sort(void) {
+    fact("sorted", shares_sort());
+}
+
+static void run_coroutine(void) {
+    ucontext_t here, there;
+    getcontext(&there);
+    there.uc_stack = (stack_t){.ss_sp = alternate, .ss_size = sizeof alternate};
+    there.uc_link = &here;
+    makecontext(&there, sort, 0);
+    swapcontext(&here, &there);
+}
+
+static void coroutine(void) {
+    shares_hold(run_coroutine);
+}
+
 const struct test_case cases[] = {
+    {"coroutine", coroutine},
     {"fresh", fresh},
     {"forks", forks},
     {"storm", storm},
