@@ -1,4 +1,4 @@
-// The ways between masked code and the rest: the links for calls, and what the gates call.
+// The links by which masked code calls a function that it cannot name.
 //
 // Foreign code may save any register in the clear. So it is called behind this frame, with the
 // registers that are no arguments zeroed:
@@ -10,9 +10,7 @@
 //     | scratch registers   |   masked, only for MASK_LINK_CALL_KEEPING
 //     | zeros               |   only for a stub, whose gate copies more than the arguments
 //     | stack arguments     |   plain
-#include "../domain.inc"
-#include "layout.h"
-#include "offsets.h"
+#include "calls.inc"
 
 // Bits above the target's address.
 #define IS_STUB 61
@@ -24,83 +22,6 @@
 // In the last four bytes of a `mask_call`.
 #define MARK 0x6b6d0000
 #define ANY_ARGUMENTS ((6 | MASK_CALL_VECTORS) << 8)
-
-// Jumps to what stands in for the function at r11. If that is foreign code, it goes to `foreign`,
-// or to `stub`, with its address in r11. Clobbers r10 and xmm8.
-.macro resolve foreign, stub
-.Lagain\@:
-    imul r10d, r11d, TARGET_HASH
-    shr r10d, TARGET_HASH_SHIFT
-    and r10d, [rip + masking + MASKING_TARGET_MASK]
-    add r10, [rip + masking + MASKING_TARGETS]
-.Lprobe\@:
-    cmp r11, [r10]
-    jne .Lother\@
-    mov r10, [r10 + 8]
-    test r10, r10
-    jle .Lconditional\@
-    jmp r10
-.Lother\@:
-    add r10, 16
-    cmp qword ptr [r10 - 16], 0
-    jne .Lprobe\@
-    lea r10, [rip + masking + MASKING_CODE - 16]
-.Lnext_file\@:
-    add r10, 16
-    cmp qword ptr [r10], 0
-    je \foreign
-    cmp r11, [r10]
-    jb .Lnext_file\@
-    cmp r11, [r10 + 8]
-    jae .Lnext_file\@
-    // In a masked file, only the rewriter's stubs and jumps through a slot may lack a copy.
-    lea r10, [r11 + 4]
-    cmp dword ptr [r11], 0xfa1e0ff3 // endbr64
-    cmovne r10, r11
-    cmp word ptr [r10], 0xbb41 // mov r11d, number
-    je \stub
-    cmp dword ptr [r10], 0x245c894c // mov [rsp - 8], r11
-    je \stub
-    cmp byte ptr [r10], 0x90 // nop
-    je .Lprefixed\@
-    cmp byte ptr [r10], 0xf2 // bnd
-    jne .Lbare\@
-.Lprefixed\@:
-    inc r10
-.Lbare\@:
-    cmp word ptr [r10], 0x25ff // jmp [slot]
-    jne no_copy
-    movsxd r11, dword ptr [r10 + 2]
-    mov r11, [r10 + r11 + 6]
-    jmp .Lagain\@
-.Lconditional\@:
-    jz \foreign // The target is 0.
-    not r10
-    vmovq xmm8, r11
-    test r10b, r10b
-    jz .Lwrapped\@
-    find_thread r11
-    cmp r10b, fs:[r11 + THREAD_LEVEL]
-    vmovq r11, xmm8
-    jne \stub
-    shr r10, 8
-    jmp r10
-.Lwrapped\@:
-    shr r10, 8
-    mov r11, r10
-    jmp \foreign
-.endm
-
-// Clobbers r10.
-.macro catch_up
-    mov r10, [rip + masking + MASKING_IS_SINGLE_THREADED]
-    movzx r10d, byte ptr [r10]
-    inc r10d
-    cmp r10b, [rip + mask_process]
-    je .Lfresh\@
-    call catch_up_keeping
-.Lfresh\@:
-.endm
 
 // The mask is in r10.
 .macro hide register, at:vararg
@@ -120,27 +41,10 @@
         MASK_DISTANCE >> 8 & 0xff, MASK_DISTANCE >> 16 & 0xff, MASK_DISTANCE >> 24, 0x22, 0x06, 0x27
 .endm
 
-// Of the pad in xmm15.
-.macro advance_pad
-    cmp byte ptr [rip + mask_generator], MASK_GENERATOR_AES
-    je .Laes\@
-    vpaddq xmm15, xmm15, fs:[MASK_PAD_KEY]
-    jmp .Ladvanced\@
-.Laes\@:
-    vaesenc xmm15, xmm15, fs:[MASK_PAD_KEY]
-.Ladvanced\@:
-.endm
-
 // r14d counts the arguments, and r10 is 0.
 .macro zero_unless_argument register, position
     cmp r14d, \position
     cmovbe \register, r10
-.endm
-
-.macro zero_vectors numbers:vararg
-    .irp n, \numbers
-    vpxor xmm\n, xmm\n, xmm\n
-    .endr
 .endm
 
 function mask_link_jump
@@ -356,108 +260,3 @@ label foreign_return
     dec rsi
     call mask_stop
 end mask_link_call
-
-// What a gate calls in place of the function at r11, on a protected stack.
-function mask_enter
-    catch_up
-    resolve .Lunmasked, .Lunmasked
-.Lunmasked:
-    jmp r11
-end mask_enter
-
-// Unmasked code calls masked code that needs no other level. The table's entry is in r11.
-function same_level_call
-    push_gate_frame
-    mov rbx, r11
-    and rsp, -16
-    // What may be arguments is mostly stale, and may be secret, so its copy gets a mask.
-    mov ecx, FEW_ARGUMENT_BYTES
-    mov eax, MANY_ARGUMENT_BYTES
-    bt rbx, MANY_ARGUMENTS_BIT
-    cmovc ecx, eax
-    sub rsp, rcx
-    vmovdqu xmm15, fs:[MASK_PAD_16]
-2:  vpxor xmm8, xmm15, [rbp + rcx]
-    vmovdqa [rsp + rcx - 16], xmm8
-    vmovdqa [rsp + rcx - 16 + MASK_DISTANCE], xmm15
-    sub ecx, 16
-    jnz 2b
-    advance_pad
-    vmovdqu fs:[MASK_PAD_16], xmm15
-    restore_arguments
-    mov r13, rdi
-    find_function rbx, ebx
-    call_gated same_level_return
-    mov r12, rdx
-    mov rsi, rbx
-    shr rsi, LENT_BIT
-    jz 1f
-    mov rdi, rax
-    mov rdx, r13
-    call lend_or_wipe
-1:  call clear_registers_but_result
-    mov rdx, r12
-    restore_saved_registers
-    pop_gate_frame
-    ret
-end same_level_call
-
-// Like that of `gate.S`, but xmm0 and xmm1 never reach memory.
-function clear_registers_but_result
-    .irp register, ecx, edx, esi, edi, r8d, r9d, r10d, r11d
-    xor \register, \register
-    .endr
-    vzeroupper
-    zero_vectors 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-    cmp dword ptr [rip + sealed + SEALED_VECTORS], VECTORS_AVX512
-    je clear_avx512
-    ret
-end clear_registers_but_result
-
-// Keeps arguments and results. It runs once for each fork, and for the second thread.
-function catch_up_keeping
-    push_gate_frame
-    .irp register, rsi, rdi, r8, r9, r11
-    push \register
-    .endr
-    add rsp, -128
-    and rsp, -16
-    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
-    movaps [rsp + 16 * \n], xmm\n
-    .endr
-    call mask_catch_up
-    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
-    movaps xmm\n, [rsp + 16 * \n]
-    .endr
-    lea rsp, [rbp - GATE_FRAME_SIZE - 40]
-    .irp register, r11, r9, r8, rdi, rsi
-    pop \register
-    .endr
-    restore_arguments
-    pop_gate_frame
-    ret
-end catch_up_keeping
-
-function mask_link_stop
-    cld
-    mov edi, r11d
-    mov rsi, [rsp]
-    dec rsi
-.Lstop:
-    .cfi_remember_state
-    mov rbx, rsp
-    .cfi_def_cfa_register rbx
-    and rsp, -16
-    call mask_stop
-    .cfi_restore_state
-no_copy:
-    mov edi, STOP_NO_COPY
-    mov rsi, r11
-    jmp .Lstop
-label mask_refuse_stack
-    mov r11d, STOP_OFF_STACK
-    jmp mask_link_stop
-label mask_refuse_coroutine
-    mov r11d, STOP_COROUTINE
-    jmp mask_link_stop
-end mask_link_stop

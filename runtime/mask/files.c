@@ -53,7 +53,7 @@ static uintptr_t *links_of(const struct masked_file *file) {
 
 static void set_alone(const struct masked_file *file, bool is_alone) {
     uintptr_t *link = &links_of(file)[MASK_LINK_ALONE / sizeof *link];
-    uintptr_t value = (uintptr_t)is_alone << 63;
+    uintptr_t value = is_alone ? (uintptr_t)INTPTR_MIN : 0;
     if (*link == value)
         return;
     set_access(links_of(file), PAGE, PROT_READ | PROT_WRITE);

@@ -46,7 +46,7 @@ extern struct masking masking;
 extern uint8_t mask_generator;
 extern unsigned mask_forks;
 
-// calls.S
+// calls.S and entries.S
 extern const char mask_link_call[], mask_link_jump[], mask_link_keeping[], mask_link_stop[];
 // fresh.S
 extern const char mask_fresh_aes[], mask_fresh_xorshift[], mask_fresh_rdrand[];

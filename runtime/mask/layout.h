@@ -23,8 +23,8 @@
 #define MASK_PAD_KEY 0x190
 #define MASK_PAD_32 0x1a0
 #define MASK_PAD_64 0x1c0
-// For AES, the 16-byte pad is first advanced, and then starts a sequence of masks: each is `vaesenc`
-// of the last and this key.
+// For AES, the 16-byte pad is first advanced, and then starts a sequence of masks: each is
+// `vaesenc` of the last and this key.
 #define MASK_STEP_KEY 0x200
 // The runtime's own.
 #define MASK_THREAD_STATE 0x210

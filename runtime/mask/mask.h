@@ -105,8 +105,8 @@ static inline uintptr_t origin_of(uintptr_t address) {
     return IS_MASKED ? mask_origin_of(address) : address;
 }
 
-// calls.S: where foreign code returns to masked code, and where masked code that was called at its
-// own level returns.
+// calls.S and entries.S: where foreign code returns to masked code, and where masked code that was
+// called at its own level returns.
 extern const char foreign_return[], same_level_return[];
 
 #pragma GCC visibility pop

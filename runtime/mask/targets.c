@@ -1,5 +1,6 @@
-// The table by which `calls.S` finds what to run in place of a function. It is open-addressed, and
-// a search never wraps round, so it has spare entries at its end. Other threads read it meanwhile.
+// The table by which `calls.inc` finds what to run in place of a function. It is open-addressed,
+// and a search never wraps round, so it has spare entries at its end. Other threads read it
+// meanwhile.
 #include "host.h"
 
 #include <dlfcn.h>

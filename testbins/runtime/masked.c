@@ -50,12 +50,16 @@ static void store_in_handler(int number) {
     store_a_quarter(NULL);
 }
 
+static void handle(void (*handler)(int)) {
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = handler}, NULL);
+}
+
 static void raise_inside(void) {
     raise(SIGUSR1);
 }
 
 static void fresh(void) {
-    signal(SIGUSR1, store_in_handler);
+    handle(store_in_handler);
     shares_hold(raise_inside);
     store_a_quarter(NULL);
     run_in_thread(store_a_quarter);
@@ -84,7 +88,7 @@ static void fork_at_first_look(const void *word) {
 static void forks(void) {
     int ends[2];
     REQUIRE(pipe(ends) == 0);
-    signal(SIGUSR1, fork_in_handler);
+    handle(fork_in_handler);
     shares_repeat(key, STORES / 2, fork_at_first_look);
     ssize_t size = (seen_count - 1) * (ssize_t)sizeof **seen;
     for (int share = 0; share < 2; share++)
@@ -161,7 +165,8 @@ static void count_for_timer(union sigval unused) {
 static void count_side_by_side(void) {
     pthread_t thread;
     timer_t timer;
-    struct sigevent event = {.sigev_notify = SIGEV_THREAD, .sigev_notify_function = count_for_timer};
+    struct sigevent event = {.sigev_notify = SIGEV_THREAD,
+                             .sigev_notify_function = count_for_timer};
     if (getenv("TIMER"))
         REQUIRE(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0 &&
                 timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1}, NULL) == 0);
