@@ -48,7 +48,9 @@ fn with_gate(stock: &Image, function: Vaddr) -> Vec<u8> {
         hot: None,
         change: Change::Keep,
     };
-    let stub = stubs::add(&mut editor, &[request], FIRST_GATE, links).unwrap()[0];
+    let stub = stubs::add(&mut editor, &[request], FIRST_GATE, links)
+        .unwrap()
+        .1[0];
     let cfg = Cfg::recover(stock).unwrap();
     for call in (cfg.branches().iter()).filter(|call| call.target == Target::Direct(function)) {
         calls::redirect(&mut editor, stock, call, stub.start).unwrap();
