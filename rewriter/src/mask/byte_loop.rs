@@ -7,7 +7,7 @@ use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, OpKind, Register};
 
 use super::facts::constant;
 use super::registers::{is_high_byte, number, wide};
-use super::routine::Step;
+use super::step::Step;
 
 const MOST_STEPS: usize = 16;
 

@@ -11,8 +11,8 @@ use super::lower::Way;
 use super::registers::{
     R11, RAX, RCX, RDI, RDX, RSI, general, members, number, vector_xor, wide, xmm,
 };
-use super::routine::live_vectors;
 use super::source::Call;
+use super::step::live_vectors;
 
 const ARGUMENTS: [u32; 6] = [RDI, RSI, RDX, RCX, 8, 9];
 /// `nop [rax + distance]`.

@@ -3,13 +3,14 @@
 use harden_elf::Vaddr;
 use iced_x86::Register;
 
+use super::alignment::Low;
 use super::effort::Effort;
 use super::emitter::Emitter;
-use super::facts::{Facts, Kind, Low, Pointer, Value};
+use super::facts::{Facts, Kind, Pointer, Value};
 use super::lower::{Way, is_locked};
-use super::routine::Step;
 use super::shares::alignment_bits;
 use super::stack::is_return_address;
+use super::step::Step;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Threads {

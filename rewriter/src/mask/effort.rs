@@ -5,7 +5,8 @@ use harden_cfg::Function;
 use iced_x86::{Mnemonic, Register};
 
 use super::lower::is_locked;
-use super::routine::{Routine, Step};
+use super::routine::Routine;
+use super::step::Step;
 
 /// About how many instructions the versions of a hot function may come to.
 const HOT_BUDGET: usize = 30_000;

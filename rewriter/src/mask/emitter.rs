@@ -8,10 +8,11 @@ use harden_runtime::mask::{self, Generator};
 use iced_x86::{Code, MemoryOperand, Register};
 
 use super::assembly::Assembly;
-use super::routine::{Routine, Step};
+use super::routine::Routine;
 use super::scratch::Borrowed;
 use super::slots::Slots;
 use super::source::Source;
+use super::step::Step;
 
 /// What all the copies of a file have in common.
 pub struct Settings<'a> {

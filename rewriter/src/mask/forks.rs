@@ -3,11 +3,12 @@
 use harden_runtime::mask;
 use iced_x86::{Code, ConditionCode};
 
+use super::address::Address;
+use super::alignment::Low;
 use super::assembly::Aim;
 use super::context::{Context, Probe, Threads};
-use super::facts::{Kind, Low};
+use super::facts::Kind;
 use super::registers::{ANY, general, number, wide};
-use super::shares::Address;
 use super::versions::{Task, Versions};
 
 /// What makes a fork take its branch.

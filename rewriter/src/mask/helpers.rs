@@ -3,11 +3,11 @@
 use harden_runtime::mask;
 use iced_x86::{Code, Register};
 
+use super::address::Address;
 use super::emitter::{Emitter, based};
 use super::registers::{
     ANY, HELPER_GENERAL, HELPER_VALUE, HELPER_VECTORS, R11, members, vector, vector_move, wide, xmm,
 };
-use super::shares::Address;
 
 const RED_ZONE: i64 = 128;
 

@@ -3,12 +3,12 @@
 use harden_runtime::mask::{self, DISTANCE};
 use iced_x86::{Code, CpuidFeature, Instruction, Mnemonic, Register};
 
-use super::access::with_address;
+use super::address::{Address, Place};
+use super::alignment::Low;
 use super::assembly::Aim;
 use super::emitter::{Emitter, based, relative};
-use super::facts::Low;
+use super::operands::with_address;
 use super::registers::{RSP, wide};
-use super::shares::{Address, Place};
 use super::stack::is_return_address;
 
 const EFAULT: i64 = 14;

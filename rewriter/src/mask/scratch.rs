@@ -13,7 +13,7 @@ use super::masks::Mask;
 use super::registers::{
     ANY, RBP, RSP, members, vector, vector_load, vector_store, vector_xor, wide, xmm,
 };
-use super::routine::{Step, live_vectors};
+use super::step::{Step, live_vectors};
 
 const RED_ZONE: i64 = 128;
 /// Each has room for the widest register.

@@ -9,114 +9,19 @@
 //! Where the flags are live, as in a chain of `adc`, the XOR is made in vector registers. A store of
 //! under eight bytes is merged into its word, so that each share gets 64 new bits in one write.
 
-use harden_runtime::mask::{self, BASE, DISTANCE};
-use iced_x86::{Code, Instruction, MemoryOperand, Register};
+use harden_runtime::mask::{self};
+use iced_x86::Code;
 
+use super::address::{Address, Place};
+use super::alignment::Low;
 use super::emitter::Emitter;
-use super::facts::Low;
 use super::helpers::{Passed, for_size};
 use super::registers::{
-    ANY, LOAD, MOVE, RBX, RDI, RSI, XOR, general, is_high_byte, number, sized, vector, vector_load,
-    vector_move, vector_store, vector_xor, wide, xmm,
+    ANY, LOAD, XOR, general, sized, vector, vector_load, vector_move, vector_store, vector_xor,
+    wide, xmm,
 };
 
-const WORD: usize = 8;
-
-/// An alias, unless it is based on rsp.
-#[derive(Clone, Copy)]
-pub struct Address {
-    pub base: Register,
-    pub index: Register,
-    pub scale: u32,
-    pub displacement: i64,
-}
-
-impl Address {
-    pub fn of(instruction: &Instruction) -> Self {
-        Self {
-            base: instruction.memory_base(),
-            index: instruction.memory_index(),
-            scale: instruction.memory_index_scale(),
-            displacement: instruction.memory_displacement64() as i64,
-        }
-    }
-
-    pub fn at(base: Register, displacement: i64) -> Self {
-        Self {
-            base,
-            index: Register::None,
-            scale: 1,
-            displacement,
-        }
-    }
-
-    pub fn plus(self, distance: i64) -> Self {
-        let displacement = self.displacement + distance;
-        Self {
-            displacement,
-            ..self
-        }
-    }
-
-    pub fn is_real(self) -> bool {
-        self.base == Register::RSP
-    }
-
-    pub fn registers(self) -> u32 {
-        let general = [self.base, self.index]
-            .into_iter()
-            .filter(|register| register.is_gpr());
-        general.fold(0, |set, register| set | 1 << number(register))
-    }
-
-    fn operand(self, segment: Register) -> MemoryOperand {
-        let size = match self.base {
-            Register::None => 8,
-            _ => u32::from(self.displacement != 0),
-        };
-        MemoryOperand::new(
-            self.base,
-            self.index,
-            self.scale,
-            self.displacement,
-            size,
-            false,
-            segment,
-        )
-    }
-
-    /// As the original instruction has it.
-    pub fn plain(self) -> MemoryOperand {
-        self.operand(Register::None)
-    }
-
-    pub fn data(self) -> MemoryOperand {
-        self.operand(if self.is_real() {
-            Register::None
-        } else {
-            Register::GS
-        })
-    }
-
-    pub fn mask(self) -> MemoryOperand {
-        self.plus(DISTANCE).data()
-    }
-
-    fn anchor(self) -> Option<(Register, i64)> {
-        (self.index == Register::None).then_some((self.base, self.displacement))
-    }
-}
-
-/// How an operand's masked bytes are reached.
-#[derive(Clone, Copy)]
-pub enum Place {
-    Inline(Address, Low),
-    Shared(Address),
-    /// Through the helpers that make a load and a store one step.
-    Locked(Address),
-    /// It is a slot of the frame that lives in this vector register.
-    Register(u32),
-}
+pub const WORD: usize = 8;
 
 /// How many low bits of its address must be zero for a store to be made inline.
 pub fn alignment_bits(size: usize) -> u8 {
@@ -124,63 +29,6 @@ pub fn alignment_bits(size: usize) -> u8 {
 }
 
 impl Emitter<'_> {
-    /// `to` is not the index of an address that is based on rsp.
-    pub fn load_alias(&mut self, to: u32, address: Address) -> Option<()> {
-        let to = wide(to);
-        if !address.is_real() {
-            emit!(self, Code::Lea_r64_m, to, address.plain());
-            return Some(());
-        }
-        (address.index != to).then_some(())?;
-        emit!(self, Code::Mov_r64_imm64, to, BASE.wrapping_neg());
-        emit!(
-            self,
-            Code::Lea_r64_m,
-            to,
-            Address {
-                index: to,
-                scale: 1,
-                ..address
-            }
-            .plain()
-        );
-        if address.index != Register::None {
-            emit!(
-                self,
-                Code::Lea_r64_m,
-                to,
-                Address {
-                    base: to,
-                    displacement: 0,
-                    ..address
-                }
-                .plain()
-            );
-        }
-        Some(())
-    }
-
-    /// Puts an address in a register that the instruction leaves alone.
-    pub fn pin(&mut self, address: Address) -> Option<Address> {
-        let register = self.take_pointer()?;
-        self.load_alias(register, address)?;
-        Some(Address::at(wide(register), 0))
-    }
-
-    /// A register that the instruction can have as a base. One with `ah` takes no REX prefix.
-    pub fn take_pointer(&mut self) -> Option<u32> {
-        let instruction = &self.step().instruction;
-        let has_high_byte =
-            (0..instruction.op_count()).any(|n| is_high_byte(instruction.op_register(n)));
-        let without_rex =
-            || (1 << RSI | 1 << RDI | 1 << RBX) & !self.step().general & !self.taken_general;
-        self.take_general(if has_high_byte && without_rex() != 0 {
-            without_rex()
-        } else {
-            ANY
-        })
-    }
-
     /// Zero-extends to the whole register, which may be part of the address.
     pub fn load_general(&mut self, to: u32, size: usize, place: Place) -> Option<()> {
         let address = match place {
@@ -342,7 +190,7 @@ impl Emitter<'_> {
         Some(())
     }
 
-    fn store_word(&mut self, from: u32, address: Address, is_spent: bool) -> Option<()> {
+    pub fn store_word(&mut self, from: u32, address: Address, is_spent: bool) -> Option<()> {
         let mask = self.mask_for(address.anchor(), WORD)?;
         let is_usable = !self.has_live_flags() && address.registers() >> from & 1 == 0;
         match is_usable.then(|| self.mask_in_general()).flatten() {
@@ -363,116 +211,6 @@ impl Emitter<'_> {
             }
         }
         Some(())
-    }
-
-    fn store_narrow(&mut self, from: u32, size: usize, address: Address, low: Low) -> Option<()> {
-        let word = self.take_general(ANY)?;
-        let start = match low.bits {
-            Low::WORD_BITS => self.merge_at(word, from, size, address, low.value)?,
-            _ => self.merge_anywhere(word, from, size, address)?,
-        };
-        self.store_word(word, start, true)
-    }
-
-    /// Leaves the word as it is to be in `word`, and returns its address.
-    fn merge_at(
-        &mut self,
-        word: u32,
-        from: u32,
-        size: usize,
-        address: Address,
-        offset: u8,
-    ) -> Option<Address> {
-        let start = address.plus(-i64::from(offset));
-        if size == 4 {
-            let new = self.take_general(ANY)?;
-            self.load_general(
-                word,
-                4,
-                Place::Inline(start.plus(4 - i64::from(offset)), Low::default()),
-            )?;
-            emit!(self, Code::Mov_rm32_r32, general(new, 4), general(from, 4));
-            emit!(
-                self,
-                Code::Shl_rm64_imm8,
-                wide(if offset == 0 { word } else { new }),
-                32
-            );
-            emit!(self, Code::Or_r64_rm64, wide(word), wide(new));
-            self.taken_general &= !(1 << new);
-            return Some(start);
-        }
-        self.load_general(word, WORD, Place::Inline(start, Low::default()))?;
-        let bits = 8 * u32::from(offset);
-        if bits != 0 {
-            emit!(self, Code::Ror_rm64_imm8, wide(word), bits);
-        }
-        emit!(
-            self,
-            sized(MOVE, size),
-            general(word, size),
-            general(from, size)
-        );
-        if bits != 0 {
-            emit!(self, Code::Rol_rm64_imm8, wide(word), bits);
-        }
-        Some(start)
-    }
-
-    fn merge_anywhere(
-        &mut self,
-        word: u32,
-        from: u32,
-        size: usize,
-        address: Address,
-    ) -> Option<Address> {
-        let start = self.pin(address)?;
-        let (shift, part) = (self.take_general(ANY)?, self.take_general(ANY)?);
-        let in_bits = Address {
-            base: Register::None,
-            index: start.base,
-            scale: 8,
-            displacement: 0,
-        };
-        emit!(self, Code::Lea_r32_m, general(shift, 4), in_bits.plain());
-        emit!(self, Code::And_rm64_imm8, start.base, -(WORD as i32));
-        emit!(
-            self,
-            Code::Mov_r32_imm32,
-            general(part, 4),
-            u32::MAX >> (32 - 8 * size)
-        );
-        emit!(
-            self,
-            Code::VEX_Shlx_r64_rm64_r64,
-            wide(part),
-            wide(part),
-            wide(shift)
-        );
-        self.load_general(word, WORD, Place::Inline(start, Low::default()))?;
-        emit!(
-            self,
-            Code::VEX_Andn_r64_r64_rm64,
-            wide(word),
-            wide(part),
-            wide(word)
-        );
-        emit!(
-            self,
-            sized(LOAD, size),
-            general(part, 4),
-            general(from, size)
-        );
-        emit!(
-            self,
-            Code::VEX_Shlx_r64_rm64_r64,
-            wide(part),
-            wide(part),
-            wide(shift)
-        );
-        emit!(self, Code::Or_r64_rm64, wide(word), wide(part));
-        self.taken_general &= !(1 << shift | 1 << part);
-        Some(start)
     }
 
     /// `from` is one of the first 16. With `is_spent`, it need not be kept.

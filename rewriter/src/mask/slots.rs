@@ -10,11 +10,12 @@ use harden_cfg::{Exit, Function};
 use harden_runtime::mask::Generator;
 use iced_x86::{Mnemonic, Register};
 
+use super::address::Place;
 use super::forms::takes_any_place;
 use super::registers::{HELPER_VECTORS, members};
-use super::routine::{Routine, Step};
-use super::shares::Place;
+use super::routine::Routine;
 use super::source::{Call, Source};
+use super::step::Step;
 
 /// Left for the values that replacements work on.
 const TEMPORARIES: usize = 4;

@@ -6,10 +6,10 @@
 use harden_runtime::mask::BASE;
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 
+use super::address::{Address, Place};
+use super::alignment::Low;
 use super::emitter::{Emitter, based};
-use super::facts::Low;
 use super::registers::{ANY, MOVE, RBP, RSP, general, number, sized, wide};
-use super::shares::{Address, Place};
 
 const WORD: i64 = 8;
 

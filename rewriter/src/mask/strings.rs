@@ -3,11 +3,11 @@
 use harden_runtime::mask;
 use iced_x86::{Code, ConditionCode, Instruction, OpKind, Register};
 
+use super::address::{Address, Place};
 use super::assembly::Aim;
 use super::emitter::{Emitter, based};
 use super::helpers::Passed;
 use super::registers::{ANY, HELPER_GENERAL, LOAD, MOVE, RAX, RDI, RSI, general, sized, wide, xmm};
-use super::shares::{Address, Place};
 
 /// The register that an operand is, or that points to it.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,15 +5,16 @@ use iced_x86::{Code, ConditionCode, Instruction, Register};
 
 use harden_elf::Vaddr;
 
+use super::address::Address;
+use super::alignment::Low;
 use super::assembly::{Aim, Label};
 use super::byte_loop::{ByteLoop, Limit};
 use super::context::{Context, Probe};
 use super::emitter::based;
-use super::facts::{Low, constant};
+use super::facts::constant;
 use super::lower::Way;
 use super::registers::{ANY, MOVE, general, number, sized, wide};
-use super::routine::Step;
-use super::shares::Address;
+use super::step::Step;
 use super::versions::Versions;
 
 const TURNS: i32 = 8;
