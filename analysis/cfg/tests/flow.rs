@@ -164,6 +164,13 @@ fn a_label_is_not_given_the_height_of_an_entry() {
 }
 
 #[test]
+fn an_unused_way_into_a_function_costs_nothing() {
+    let fixture = Fixture::assembly();
+    let (live, heights) = fixture.before(fixture.at("at_shared_body"));
+    assert_eq!((live.xmm, heights.rsp), (0b11, Some(0)));
+}
+
+#[test]
 fn a_frame_pointer_outlasts_realignment() {
     let fixture = Fixture::assembly();
     for (label, rsp) in [

@@ -170,6 +170,8 @@ impl Walk<'_> {
             Some((FrameBase::Rbp, rbp)) => Heights { rsp: None, rbp },
             // Assembly often has an unwind entry that never leaves its first rule.
             Some((FrameBase::Rsp, rsp)) if rsp != Some(0) => Heights { rsp, rbp: None },
+            // A function that nothing calls.
+            Some(_) if node.block.start == self.graph.parts[node.part].function.entry => AT_ENTRY,
             _ => self.at_computed_jumps(node.part).unwrap_or_default(),
         }
     }

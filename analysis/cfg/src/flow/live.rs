@@ -284,7 +284,10 @@ impl Solver<'_> {
                 || function.blocks.iter().any(|block| block.entered_indirectly);
             let wide = self.summaries[part.nodes.start].makes & WIDE_RESULT;
             match (is_reached, function.callable) {
-                (false, false) => NARROW | wide,
+                // It may be a `.cold` part, which returns to the callers of some other function.
+                (false, false) if function.blocks.iter().any(|b| b.exit == Exit::Return) => {
+                    NARROW | wide
+                }
                 (true, _) if !is_public => KEPT,
                 _ => KEPT | RESULTS | wide,
             }
