@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.instruction_forms import FAMILIES
+from tests.support import instruction_forms
+from tests.support.loop_forms import loop_forms
 from tests.support.mask_forms import AT_IS_ALIAS, DUMP_SIZE, Case, assembly, cases_of, differences
 from tests.support.processes import TIMEOUT, run
 from tests.support.testbins import SOURCES, build, build_library
@@ -20,9 +21,20 @@ from tests.support.testbins import SOURCES, build, build_library
 pytestmark = pytest.mark.usefixtures("protection_keys")
 
 SEED = os.environ.get("HARDEN_TEST_SEED", "1")
-TRIALS = 4
+TRIALS = 8
 STOPPED = re.compile(r"status -6: harden: the instruction at libforms.so\+0x.* masked memory")
 FEATURES = set(Path("/proc/cpuinfo").read_text().split())
+FAMILIES = {
+    "integer": list(instruction_forms.integer_forms()),
+    "pointer": list(instruction_forms.pointer_forms()),
+    "stack-and-branch": list(instruction_forms.stack_and_branch_forms()),
+    "string": list(instruction_forms.string_forms()),
+    "loop": list(loop_forms()),
+    "x87-and-mmx": list(instruction_forms.legacy_forms()),
+    "sse": list(instruction_forms.sse_forms()),
+    "avx": list(instruction_forms.avx_forms()),
+    "avx512": list(instruction_forms.avx512_forms()),
+}
 
 
 @dataclass(frozen=True)

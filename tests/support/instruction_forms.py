@@ -303,15 +303,3 @@ def avx512_forms():
     yield from each("vpgatherdd", gather, [64], strays=True)
     for size, letter in zip(ALL, "bwdq", strict=True):
         yield from forms(f"kmov{letter}", "{op} k1,{m} | {op} {m},k1", [size], needs="avx512bw")
-
-
-FAMILIES = {
-    "integer": list(integer_forms()),
-    "pointer": list(pointer_forms()),
-    "stack-and-branch": list(stack_and_branch_forms()),
-    "string": list(string_forms()),
-    "x87-and-mmx": list(legacy_forms()),
-    "sse": list(sse_forms()),
-    "avx": list(avx_forms()),
-    "avx512": list(avx512_forms()),
-}

@@ -101,7 +101,7 @@ impl<'a> Effort<'a> {
             0 => return None,
             _ if self.most_bytes == usize::MAX => self.versions = 0,
             ..=FEWEST_VERSIONS if self.serves_threads => self.serves_threads = false,
-            ..=FEWEST_VERSIONS => (self.versions, self.most_bytes) = (1, usize::MAX),
+            1..=FEWEST_VERSIONS => (self.versions, self.most_bytes) = (1, usize::MAX),
             _ => self.versions = (self.versions / 2).max(FEWEST_VERSIONS),
         }
         Some(self)
