@@ -1,6 +1,6 @@
 //! Which registers carry values into and out of a call, so that a gate may clear the others.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 
 use harden_cfg::{BranchKind, Exit};
 use harden_elf::Vaddr;
@@ -118,52 +118,70 @@ impl Code {
     }
 
     /// With `in_doubt`, so does code that cannot be looked into, if it may.
-    fn reads_vectors(&self, call: &Call, in_doubt: bool, depth: usize) -> bool {
-        (in_doubt && call.counts_vectors)
-            || match &call.callee {
+    fn reads_vectors(&self, call: &Call, in_doubt: bool) -> bool {
+        let (mut seen, mut waiting) = (HashSet::new(), VecDeque::from([(call, 0)]));
+        while let Some((call, depth)) = waiting.pop_front() {
+            let reads = match &call.callee {
+                _ if in_doubt && call.counts_vectors => true,
                 // What an IFUNC picks has no name, and may be libm's.
                 Callee::Foreign(name, known, _) => {
                     in_doubt && (known.is_floating || name.is_empty())
                 }
+                Callee::Own(entry) if !seen.insert(*entry) => false,
                 Callee::Own(entry) if depth < DEPTH => {
                     let fate = self.fate(*entry, VECTOR_ARGUMENTS | RAX);
                     let is_variadic = fate.read & RAX != 0;
-                    let mut onward = fate.passed.iter().filter_map(|&at| self.call_at(at));
-                    !is_variadic
-                        && (fate.read != 0
-                            || onward.any(|next| self.reads_vectors(next, in_doubt, depth + 1)))
+                    let onward = fate.passed.iter().filter_map(|&at| self.call_at(at));
+                    waiting.extend(
+                        onward
+                            .filter(|_| !is_variadic)
+                            .map(|next| (next, depth + 1)),
+                    );
+                    !is_variadic && fate.read != 0
                 }
                 Callee::Library(_) => false,
                 _ => in_doubt,
+            };
+            if reads {
+                return true;
             }
+        }
+        false
     }
 
     /// Where neither end is sure, both must agree. Otherwise the registers hold only what some
     /// copy left there.
     fn takes_vectors(&self, at: Place, call: &Call) -> bool {
         call.counts_vectors
-            || self.reads_vectors(call, false, 0)
-            || (self.reads_vectors(call, true, 0) && self.may_give_vectors(at, 0))
+            || self.reads_vectors(call, false)
+            || (self.reads_vectors(call, true) && self.may_give_vectors(at))
     }
 
-    fn may_give_vectors(&self, at: Place, depth: usize) -> bool {
-        let Some(owner) = self.owner(at).filter(|_| depth < DEPTH) else {
-            return true;
-        };
-        let was_given = || {
-            let callers = self.callers(owner);
-            callers.is_empty()
-                || self.follows_the_abi(&Callee::Own(owner))
-                || (callers.iter()).any(|&caller| self.may_give_vectors(caller, depth + 1))
-        };
-        let given = self.fate(owner, VECTOR_ARGUMENTS);
-        let mut results = self
-            .sites(owner)
-            .filter(|(_, c)| c.branch.kind == BranchKind::Call);
-        given.read != 0
-            || self.is_floating(owner, 0)
-            || results.any(|(at, call)| self.fate_after(at, call).read != 0)
-            || (given.passed.contains(&at) && was_given())
+    fn may_give_vectors(&self, at: Place) -> bool {
+        let (mut seen, mut waiting) = (HashSet::from([at]), VecDeque::from([(at, 0)]));
+        while let Some((at, depth)) = waiting.pop_front() {
+            let Some(owner) = self.owner(at).filter(|_| depth < DEPTH) else {
+                return true;
+            };
+            let given = self.fate(owner, VECTOR_ARGUMENTS);
+            let mut results =
+                (self.sites(owner)).filter(|(_, c)| c.branch.kind == BranchKind::Call);
+            if given.read != 0
+                || self.is_floating(owner, 0)
+                || results.any(|(at, call)| self.fate_after(at, call).read != 0)
+            {
+                return true;
+            }
+            if given.passed.contains(&at) {
+                let callers = self.callers(owner);
+                if callers.is_empty() || self.follows_the_abi(&Callee::Own(owner)) {
+                    return true;
+                }
+                let new = callers.iter().filter(|&&caller| seen.insert(caller));
+                waiting.extend(new.map(|&caller| (caller, depth + 1)));
+            }
+        }
+        false
     }
 
     /// Whether a function works with floating-point numbers, or calls one that does.
