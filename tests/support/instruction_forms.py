@@ -10,7 +10,9 @@
 A template leaves no address in a register or in memory, since stock and masked ones differ.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 CF, PF, AF, ZF, SF, OF = 0x1, 0x4, 0x10, 0x40, 0x80, 0x800
 STATUS = CF | PF | AF | ZF | SF | OF
@@ -36,7 +38,7 @@ class Form:
     stops: bool = False
 
 
-def forms(mnemonics, templates, sizes, **traits):
+def forms(mnemonics: str, templates: str, sizes: Sequence[int], **traits: Any) -> list[Form]:
     return [
         Form(template.strip().replace("{op}", mnemonic), size, **traits)
         for mnemonic in mnemonics.split()
@@ -45,7 +47,14 @@ def forms(mnemonics, templates, sizes, **traits):
     ]
 
 
-def vector_forms(mnemonics, templates, widths=(16, 32), part=1, size=None, **traits):
+def vector_forms(
+    mnemonics: str,
+    templates: str,
+    widths: Sequence[int] = (16, 32),
+    part: int = 1,
+    size: int | None = None,
+    **traits: Any,
+) -> list[Form]:
     """The operand has `size` bytes, or else that `part` of the width."""
     return [
         form
@@ -54,7 +63,7 @@ def vector_forms(mnemonics, templates, widths=(16, 32), part=1, size=None, **tra
     ]
 
 
-def integer_forms():
+def integer_forms() -> Iterator[Form]:
     both = "{op} {m},{r} | {op} {r},{m} | {op} {m},{n}"
     locked = "lock {op} {m},{r} | lock {op} {m},{n}"
     yield from forms("mov add adc sub sbb cmp", both, ALL)
@@ -117,7 +126,7 @@ def integer_forms():
     yield from forms("adcx adox", "{op} {r},{m}", LONG, needs="adx")
 
 
-def pointer_forms():
+def pointer_forms() -> Iterator[Form]:
     """The register that holds the address is also the other operand."""
     own = "lea {R},{a}; "
     yield from forms("mov", own + "{op} {r},[{R}]", LONG)
@@ -131,7 +140,7 @@ def pointer_forms():
     yield from forms("xadd", twice + "xadd [{R}],{R}; sub [{S}],{S}" + clear, [8])
 
 
-def stack_and_branch_forms():
+def stack_and_branch_forms() -> Iterator[Form]:
     pairs = "push {m}; pop {r} | push {r}; pop {m} | push {m}; pop {m}"
     yield from forms("push", pairs, [8])
     yield from forms("push", pairs, [2], stops=True)
@@ -149,8 +158,8 @@ def stack_and_branch_forms():
     )
 
 
-def string_forms():
-    traits = {"is_fixed": True, "strays": True}
+def string_forms() -> Iterator[Form]:
+    traits: dict[str, Any] = {"is_fixed": True, "strays": True}
     start = "lea rdi,{a}; lea {T},{a}; not {T}; mov ecx,{n}; "
     end = "; cld; lea rdi,[rdi+{T}]; lea rsi,[rsi+{T}]; mov {T},0"
     for size, letter in zip(ALL, "bwdq", strict=True):
@@ -175,7 +184,7 @@ def string_forms():
     yield Form("lea rbx,{a}; and eax,63; xlatb; mov ebx,0", 1, stops=True, **traits)
 
 
-def legacy_forms():
+def legacy_forms() -> Iterator[Form]:
     result = "; fstp qword ptr [rip+forms_after+{spare}]"
     yield from forms("fld", "{op} {m}" + result, [4, 8])
     yield from forms("fild", "{op} {m}" + result, WIDE)
@@ -193,7 +202,7 @@ def legacy_forms():
     yield from forms("movd", around % "{op} {m},mm1", [4])
 
 
-def sse_forms():
+def sse_forms() -> Iterator[Form]:
     load, store, picked = "{op} {x},{m}", "{op} {m},{x}", "{op} {x},{m},{i}"
     aligned = {"is_aligned": True}
     yield from forms("movups movupd movdqu", f"{load} | {store}", [16])
@@ -233,7 +242,7 @@ def sse_forms():
     yield from forms("maskmovdqu vmaskmovdqu", selected, [16], is_fixed=True, stops=True)
 
 
-def avx_forms():
+def avx_forms() -> Iterator[Form]:
     load, store, three = "{op} {x},{m}", "{op} {m},{x}", "{op} {x},{y},{m}"
     yield from vector_forms("vmovups vmovdqu", f"{load} | {store}")
     yield from vector_forms("vmovaps vmovdqa", f"{load} | {store}", is_aligned=True)
@@ -279,8 +288,10 @@ def avx_forms():
         yield from vector_forms(name, gather, strays=True)
 
 
-def avx512_forms():
-    def each(mnemonics, templates, widths=(16, 32, 64), **traits):
+def avx512_forms() -> Iterator[Form]:
+    def each(
+        mnemonics: str, templates: str, widths: Sequence[int] = (16, 32, 64), **traits: Any
+    ) -> list[Form]:
         return vector_forms(mnemonics, templates, widths, needs="avx512bw", **traits)
 
     loads = "{op} {x},{m} | {op} {x}{{k1}},{m} | {op} {x}{{k2}}{{z}},{m}"

@@ -1,5 +1,7 @@
 """Loops over bytes, which are masked eight turns at a time, and others that only look like them."""
 
+from collections.abc import Iterator
+
 from tests.support.instruction_forms import Form
 
 COPY = "movzx eax,byte ptr [rsi+rbx]; mov [rdi+rbx],al"
@@ -38,21 +40,21 @@ LOOPS = [
 ]
 
 
-def near(register):
+def near(register: str) -> str:
     """Up to 16 bytes from the operand, by the register's random value."""
     return f"and {register},31; lea {register},[{{T}}+{register}-16]"
 
 
-def ordinary(register):
+def ordinary(register: str) -> str:
     """Among the dumped vectors that no such case has."""
     return f"and {register},31; lea {{S}},[rip+forms_after+1024]; add {register},{{S}}"
 
 
-def constant(register):
+def constant(register: str) -> str:
     return f"lea {register},[rip+forms_before+{{i}}]"
 
 
-def loop_forms():
+def loop_forms() -> Iterator[Form]:
     start = "lea {T},{a}; and ecx,31; add ecx,{n}; mov ebx,0"
     end = "sete bl; sub rdi,{T}; sub rsi,{S}; mov eax,0; mov edx,0; mov {S},0; mov {T},0; cmp ecx,1"
     for loop in LOOPS:

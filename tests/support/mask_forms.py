@@ -5,6 +5,7 @@ dead in the case, and dumps them all.
 """
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tests.support.instruction_forms import STATUS, Form
@@ -39,14 +40,14 @@ POINTER_SHAPES = ["base", "base+index", "data as index", "data as base"]
 FIXED_SHAPES = ["rsp", "rbp", "realigned", "slot", "rip"]
 
 
-def general(number, size=8):
+def general(number: int, size: int = 8) -> str:
     if number >= 8:
         return f"r{number}" + {1: "b", 2: "w", 4: "d"}.get(size, "")
     name = NAMES[number]
     return {1: name.removesuffix("x") + "l", 2: name, 4: f"e{name}"}.get(size, f"r{name}")
 
 
-def vector(number, width):
+def vector(number: int, width: int) -> str:
     return {16: "xmm", 32: "ymm", 64: "zmm"}[width] + str(number)
 
 
@@ -60,15 +61,15 @@ class Case:
     description: tuple[int, ...]
 
     @property
-    def memories(self):
+    def memories(self) -> list[str]:
         return {IN_FRAME: ["stack"], IN_GLOBAL: ["global"]}.get(self.description[0], MEMORIES)
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{self.form.template} ({self.form.size} bytes, {self.shape})"
 
 
 class Builder:
-    def __init__(self, form, shape, chance):
+    def __init__(self, form: Form, shape: str, chance: random.Random) -> None:
         self.form, self.shape, self.chance = form, shape, chance
         self.has_high_byte = "{h}" in form.template
         free = [*GENERAL[7:], RBP] if form.is_fixed else list(GENERAL)
@@ -87,7 +88,7 @@ class Builder:
         self.alignment = form.size if form.is_aligned else 1
         self.offset = 64 + (chance.randrange(64) & -max(self.alignment, chance.choice([1, 8])))
 
-    def instructions(self, address):
+    def instructions(self, address: str) -> list[str]:
         form, chance, (r, s, t) = self.form, self.chance, self.data
         x, y, z = self.vectors
         fields = {
@@ -102,7 +103,7 @@ class Builder:
         }  # fmt: skip
         return self.neighbours(address) + form.template.format(**fields).split("; ")
 
-    def neighbours(self, address):
+    def neighbours(self, address: str) -> list[str]:
         """Accesses that overlap the operand, and leave the translator with things in mind."""
         lines = []
         for _ in range(0 if self.shape == "slot" else self.chance.choice([0, 0, 1, 2])):
@@ -113,7 +114,7 @@ class Builder:
             lines.append(self.chance.choice([*choices, f"movups {near},xmm{self.carrier}"]))
         return lines
 
-    def through_pointer(self):
+    def through_pointer(self) -> tuple[list[str], tuple[int, ...]]:
         pointer, number, scale = self.pointer, self.number, self.chance.choice([1, 2, 4, 8])
         displacement = self.chance.choice([0, 0, 8, -3, 0x1238])
         if self.shape.startswith("data"):
@@ -126,7 +127,7 @@ class Builder:
         body = self.instructions(f"{address}{displacement:+}")
         return body, (pointer, number, scale, displacement)
 
-    def in_frame(self):
+    def in_frame(self) -> tuple[list[str], tuple[int, ...]]:
         start = "rbp-256" if self.shape == "rbp" else "rsp"
         enter = [
             "push rbp",
@@ -145,7 +146,7 @@ class Builder:
             leave = ["lea rsp,[rsp+264]", ".cfi_def_cfa_offset 8"]
         move, carrier, offsets = "vmovdqu", f"ymm{self.carrier}", range(0, WINDOW, 32)
         if self.shape == "slot":
-            size, offsets = self.form.size, [self.offset]
+            size, offsets = self.form.size, range(self.offset, self.offset + 1)
             move, carrier = (
                 ("movups", f"xmm{self.carrier}")
                 if size == 16
@@ -166,7 +167,7 @@ class Builder:
             leave.insert(0, f"vmovdqu [rip+forms_after+{AT_OPMASKS + 32}],ymm{self.carrier}")
         return enter + self.instructions(f"{start}+{self.offset}") + leave, (IN_FRAME, 0, 0, 0)
 
-    def overwrites(self):
+    def overwrites(self) -> list[str]:
         chance = self.chance
         share = chance.choice([0, 0, 0.1, 0.5, 0.9])
         dead = [n for n in GENERAL if chance.random() < (share / 4 if n in self.data else share)]
@@ -184,7 +185,7 @@ class Builder:
             + others
         )
 
-    def build(self):
+    def build(self) -> Case:
         if self.shape in POINTER_SHAPES:
             body, address = self.through_pointer()
         elif self.shape == "rip":
@@ -200,7 +201,7 @@ class Builder:
         return Case(self.form, self.shape, body, self.overwrites(), description)
 
 
-def fits(form, shape):
+def fits(form: Form, shape: str) -> bool:
     if shape == "slot":
         return form.size in (1, 2, 4, 8, 16) and not form.strays and not form.calls
     if shape == "rip":
@@ -212,18 +213,18 @@ def fits(form, shape):
     return shape not in ("rsp", "rbp") or not form.is_aligned or form.size <= 16
 
 
-def cases_of(form, seed):
+def cases_of(form: Form, seed: str) -> list[Case]:
     """One through a pointer, and one in a place that the code names."""
     chance = random.Random(f"{seed} {form}")
     shapes = ([s for s in group if fits(form, s)] for group in (POINTER_SHAPES, FIXED_SHAPES))
     return [Builder(form, chance.choice(group), chance).build() for group in shapes]
 
 
-def function(name, lines):
+def function(name: str, lines: list[str]) -> list[str]:
     return [f"{name}:", ".cfi_startproc", *lines, "ret", ".cfi_endproc"]
 
 
-def transfers(is_wide):
+def transfers(is_wide: bool) -> Iterator[tuple[str, str, int]]:
     """Each register, with how to move it and its place in a `struct machine`."""
     yield from (("mov", general(n), AT_GENERAL + 8 * n) for n in GENERAL)
     if is_wide:
@@ -233,7 +234,7 @@ def transfers(is_wide):
         yield from (("vmovdqu", f"ymm{n}", 64 * n) for n in range(16))
 
 
-def shared_functions():
+def shared_functions() -> list[str]:
     lines = function("callee", ["mov eax,42"])
     for is_wide in (False, True):
         loads = [f"{op} {name},[rip+forms_before+{at}]" for op, name, at in transfers(is_wide)]
@@ -248,7 +249,7 @@ def shared_functions():
     return lines
 
 
-def assembly(cases):
+def assembly(cases: list[Case]) -> str:
     lines = [".intel_syntax noprefix", ".text", *shared_functions()]
     table = [
         ".section .data.rel.ro",
@@ -273,7 +274,7 @@ def assembly(cases):
     return "\n".join([*lines, *table, '.section .note.GNU-stack,"",@progbits', ""])
 
 
-def differences(expected, found):
+def differences(expected: bytes, found: bytes) -> Iterator[str]:
     """What differs between two dumps, in words."""
     fields = [(f"vector {n}", 64 * n, 64) for n in range(32)]
     fields += [(f"window+{at}", AT_WINDOW + at, 8) for at in range(0, WINDOW, 8)]
