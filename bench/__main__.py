@@ -159,10 +159,10 @@ def measure_masking(arguments: argparse.Namespace, folder: Path) -> list[table.R
         ]
     if masking.DEFAULT in variants and not arguments.aa:
         gated, masked = (
-            sum(masking.keyed_bytes(programs, case, generator) for case in cases)
+            [masking.keyed_bytes(programs, case, generator) for case in cases]
             for generator in (None, masking.DEFAULT)
         )
-        rows.append(table.masked_memory_row(f"sum of {len(cases)}", gated, masked))
+        rows += table.masked_memory_rows(f"sum of {len(cases)}", gated, masked)
     return rows
 
 
@@ -180,9 +180,9 @@ def measure_masked_nginx(arguments: argparse.Namespace, folder: Path) -> list[ta
         result = cpu.compare(testbed, served, masked, scenario, arguments.pairs, arguments.rounds)
         rows.append(table.masking_row(f"nginx, {scenario.title}", result))
     keyed = (
-        footprint.worker_memory(testbed, each, footprint.keyed_bytes) for each in (gated, masked)
+        [footprint.in_busy_worker(testbed, each, footprint.keyed_bytes)] for each in (gated, masked)
     )
-    return [*rows, table.masked_memory_row("nginx", *keyed)]
+    return [*rows, *table.masked_memory_rows("nginx", *keyed)]
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:

@@ -9,11 +9,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from bench.servers import Testbed
 from tests.support import clients, memory, processes
 from tests.support.processes import SetupError
 
+T = TypeVar("T")
+# Mask shares lie about this far above their data, at addresses that have this bit.
+MASK_STRIPE = 1 << 30
 CONNECTIONS = 1000
 HARDENING_TIMEOUT = 900
 
@@ -38,14 +42,32 @@ def _resident_bytes(pid: int) -> int:
     return int(match[1]) << 10 if match else 0
 
 
-def keyed_bytes(pid: int) -> int:
-    return sum(part.resident for part in memory.mappings(pid) if part.key)
+class Keyed(NamedTuple):
+    """Resident bytes under a protection key."""
+
+    protected: int
+    masks: int
 
 
-def worker_memory(
-    testbed: Testbed, binary: Path, count: Callable[[int], int] = _resident_bytes
-) -> int:
-    """Resident bytes with many connections open, each after one request."""
+def keyed_bytes(pid: int) -> Keyed:
+    parts = [part for part in memory.mappings(pid) if part.key]
+
+    def holds_masks(part: memory.Mapping) -> bool:
+        start, end = part.start - MASK_STRIPE, part.end - MASK_STRIPE
+        return bool(part.start & MASK_STRIPE) and any(
+            other.start < end and start < other.end for other in parts
+        )
+
+    masks = sum(part.resident for part in parts if holds_masks(part))
+    return Keyed(sum(part.resident for part in parts) - masks, masks)
+
+
+def worker_memory(testbed: Testbed, binary: Path) -> int:
+    return in_busy_worker(testbed, binary, _resident_bytes)
+
+
+def in_busy_worker(testbed: Testbed, binary: Path, count: Callable[[int], T]) -> T:
+    """With many connections open, each after one request."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(2 * CONNECTIONS, hard)), hard))
     with testbed.serve(binary, "rsa") as server, contextlib.ExitStack() as stack:

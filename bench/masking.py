@@ -58,7 +58,7 @@ def geometric_mean(results: list[Comparison]) -> float:
     return statistics.geometric_mean(result.ratio for result in results)
 
 
-def keyed_bytes(programs: Programs, case: Case, generator: str | None) -> int:
+def keyed_bytes(programs: Programs, case: Case, generator: str | None) -> footprint.Keyed:
     """In the middle of the operation."""
     binary = programs.hardened(case.library, generator)
     with exposure.running(binary, *_arguments(programs, case), str(1 << 40)) as process:
