@@ -77,7 +77,7 @@ impl<'a> Effort<'a> {
         Self {
             versions,
             expects_aliases,
-            shares_frame: hints.is_own && steps.iter().any(Step::lets_frame_escape),
+            shares_frame: hints.is_own && routine.lets_frame_escape(),
             serves_threads: !hints.is_own
                 && (is_arithmetic || (is_secret && is_kernel))
                 && !steps.iter().any(synchronises),

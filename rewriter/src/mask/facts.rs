@@ -40,8 +40,9 @@ impl Value {
         }
     }
 
-    pub fn frame() -> Self {
-        Self::of(Kind::Frame, Low::exactly(0))
+    /// At this distance from a word of the stack.
+    pub fn frame(distance: i64) -> Self {
+        Self::of(Kind::Frame, Low::exactly(distance as u64))
     }
 
     fn offset(low: Low) -> Self {
@@ -76,11 +77,11 @@ pub struct Facts {
 const LOWEST_ADDRESS: i64 = 0x10000;
 
 impl Facts {
-    pub fn at_entry(has_frame_pointer: bool) -> Self {
+    pub fn at_entry(frame_pointer: Option<i64>) -> Self {
         let mut values = [Value::default(); 16];
-        values[RSP as usize] = Value::frame();
-        if has_frame_pointer {
-            values[RBP as usize] = Value::frame();
+        values[RSP as usize] = Value::frame(0);
+        if let Some(height) = frame_pointer {
+            values[RBP as usize] = Value::frame(height);
         }
         Self {
             values,
@@ -238,7 +239,7 @@ impl Facts {
             FlowControl::Call | FlowControl::IndirectCall
         ) {
             // Assembly passes results in any register.
-            self.values = Self::at_entry(false).values;
+            self.values = Self::at_entry(None).values;
             return;
         }
         let first = instruction.op0_register();
@@ -256,7 +257,7 @@ impl Facts {
             Mnemonic::Cld => self.is_downward = Some(false),
             _ => {}
         }
-        self.values[RSP as usize] = Value::frame();
+        self.values[RSP as usize] = Value::frame(0);
     }
 }
 

@@ -7,7 +7,7 @@ use harden_elf::Vaddr;
 use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic};
 
 use super::facts::{Facts, Kind, Pointer};
-use super::registers::{RSP, number};
+use super::registers::{RBP, RSP, number};
 use super::source::Source;
 use super::step::{Step, decode, live_vectors};
 
@@ -80,7 +80,7 @@ impl Routine {
         let mut reached = vec![false; self.steps.len()];
         let mut pending = BTreeSet::new();
         for (index, step) in self.steps.iter_mut().enumerate() {
-            step.facts = Facts::at_entry(step.heights.rbp.is_some());
+            step.facts = Facts::at_entry(step.heights.rbp);
             if step.is_entry || self.scatters {
                 reached[index] = true;
                 pending.insert(index);
@@ -140,6 +140,17 @@ impl Routine {
                 (step.wanted, step.stored_through, step.writes_frame_soon) = new;
             }
         }
+    }
+
+    /// Whether an address in the frame gets anywhere but to rsp and a frame pointer.
+    pub fn lets_frame_escape(&self) -> bool {
+        let is_lost = |step: &Step| {
+            step.heights.rbp.is_none()
+                && (step.general & u32::from(step.before.general)) >> RBP & 1 != 0
+                && step.instruction.mnemonic() != Mnemonic::Push
+        };
+        self.steps.iter().any(Step::takes_frame_address)
+            || (self.steps.iter().any(Step::sets_up_frame) && self.steps.iter().any(is_lost))
     }
 
     /// Calls that come back. The others lead to `abort` and its kin.

@@ -88,8 +88,10 @@ fn is_closed(source: &Source, function: &Function, routine: &Routine) -> bool {
             .filter(|&at| !function.contains(at));
         outside.map(move |target| (step, target))
     });
+    // Any other callee may take arguments from the frame, or throw and need the saved registers.
+    let mut calls = routine.steps.iter().filter(|step| step.is_call());
     function.callable
-        && routine.is_leaf()
+        && calls.all(|call| source.reports_smashed_stack(call.at()))
         && !routine.scatters
         && !routine
             .steps
@@ -109,7 +111,7 @@ fn candidates(routine: &Routine) -> Vec<i64> {
             in_loop[head..=index].fill(true);
         }
     }
-    let mut is_exposed = routine.steps.iter().any(Step::lets_frame_escape);
+    let mut is_exposed = routine.lets_frame_escape();
     let mut slots = BTreeMap::<i64, (Vec<Use>, usize)>::new();
     for (step, in_loop) in routine.steps.iter().zip(in_loop) {
         for one in uses_in(step) {

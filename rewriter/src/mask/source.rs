@@ -45,6 +45,8 @@ pub struct Source<'a> {
     pub known_labels: HashSet<Vaddr>,
     /// Slots of thread-local descriptors, whose functions keep every register.
     pub descriptors: HashSet<Vaddr>,
+    /// The slot of the function that a stack protector calls.
+    stack_protector: Option<Vaddr>,
 }
 
 const R_X86_64_TLSDESC: u32 = 36;
@@ -94,6 +96,9 @@ impl<'a> Source<'a> {
             cfg,
             flow: cfg.flow(image, &callee_of, &stubs.code, &stubs.gated),
             stubs,
+            stack_protector: (names.iter())
+                .filter_map(|(&slot, &name)| (name == "__stack_chk_fail").then_some(slot))
+                .max(),
             entries: landing_pads.iter().copied().collect(),
             known_labels: tables.chain(landing_pads).copied().collect(),
             descriptors: (image.relocations().iter())
@@ -137,6 +142,20 @@ impl<'a> Source<'a> {
 
     pub fn call(&self, target: Vaddr) -> Call {
         self.stubs.call(self.cfg, target)
+    }
+
+    pub fn reports_smashed_stack(&self, call: Vaddr) -> bool {
+        let slot = self
+            .cfg
+            .branch_at(call)
+            .and_then(|branch| match branch.target {
+                Target::Direct(target) => match self.call(target) {
+                    Call::Slot(slot) => Some(slot),
+                    _ => None,
+                },
+                other => self.cfg.slot_of(other),
+            });
+        slot.is_some() && slot == self.stack_protector
     }
 
     /// Whether a branch from another function can go on in a copy.

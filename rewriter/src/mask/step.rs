@@ -69,8 +69,8 @@ impl Step {
             self.replaces_first,
             has_fixed_addresses,
         );
-        if self.is_call() && self.heights.rbp.is_some() {
-            facts.values[RBP as usize] = Value::frame();
+        if let Some(height) = self.heights.rbp.filter(|_| self.is_call()) {
+            facts.values[RBP as usize] = Value::frame(height);
         }
     }
 
@@ -100,12 +100,17 @@ impl Step {
                 .any(|operand| is_it(instruction.op_register(operand)))
     }
 
+    pub fn sets_up_frame(&self) -> bool {
+        let instruction = &self.instruction;
+        let operands = (instruction.op0_register(), instruction.op1_register());
+        instruction.mnemonic() == Mnemonic::Mov && operands == (Register::RBP, Register::RSP)
+    }
+
     /// Whether a register or memory gets an address in the frame.
-    pub fn lets_frame_escape(&self) -> bool {
+    pub fn takes_frame_address(&self) -> bool {
         let first = self.instruction.op0_register();
-        let sets_up_frame = first == Register::RBP && self.instruction.mnemonic() == Mnemonic::Mov;
         (first != Register::RSP || !self.replaces_first)
-            && ((self.takes_value_of(Register::RSP) && !sets_up_frame)
+            && ((self.takes_value_of(Register::RSP) && !self.sets_up_frame())
                 || (self.heights.rbp.is_some() && self.takes_value_of(Register::RBP)))
     }
 }
@@ -175,7 +180,7 @@ pub fn decode(instruction: Instruction, factory: &mut InstructionInfoFactory) ->
         is_entry: false,
         exit: None,
         successors: Vec::new(),
-        facts: Facts::at_entry(false),
+        facts: Facts::at_entry(None),
         wanted: 0,
         stored_through: 0,
         writes_frame_soon: false,
