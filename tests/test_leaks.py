@@ -221,11 +221,31 @@ class TestPlan:
         masked = kinds("--mask")
         assert masked.count("heap") == 5 and {"frame", "global"} <= set(masked)
 
+    def test_functions_that_only_masking_opens_get_a_warning(self, call, profile):
+        def warns(*options):
+            warnings = self.plan(call, "--profile", profile, *options)["warnings"]
+            return any("more functions run" in warning["text"] for warning in warnings)
+
+        assert warns("--mask") and not warns()
+
+    def test_output_stays_ordinary(self, call, folder):
+        build(folder / "holders", SOURCES / "own/holders.c")
+        (folder / "text").write_text("0123456789abcdefghijklmnopqrstuv")
+        (folder / "requests").write_text("mac one\nmac two\n")
+
+        def objects(*options):
+            workload = ["--secret=file:text", "--run={} heap text < requests"]
+            result = call("show", "holders", "--format=json", *workload, *options)
+            secrets = json.loads(result.stdout)["program"]["secrets"]
+            return [secret["places"] for secret in secrets if secret["memory"] == "heap"]
+
+        assert objects("--mask") == objects() != []
+
     def test_an_earlier_profile_loads_and_gets_a_warning(self, call, profile, folder):
         earlier = json.loads(profile.read_text())
         del earlier["handlers"]
         for _, held in earlier["holders"]:
-            del held["dependent"]
+            del held["dependent"], held["dependent_sent"], held["dependent_kept"]
         (folder / "earlier").write_text(json.dumps(earlier))
 
         def warns(*options):

@@ -26,16 +26,17 @@ impl Workload {
         all.clone().any(|held| held.is_secret()) && !all.any(|held| held.dependent)
     }
 
-    /// The same, but each holder of a secret-dependent value is secret. `is_library` says which of
+    /// The same, but each holder of a secret-dependent value is secret, unless all that it
+    /// held was sent out. `is_library` says which of
     /// `files` are a model's.
     pub fn for_masking(&self, is_library: impl Fn(usize) -> bool) -> Self {
         let mut all = self.clone();
         for (holder, held) in &mut all.holders {
             let counts = match holder {
                 // A library's output buffers also take a peer's data, which must stay apart from keys.
-                Holder::Heap { calls, .. } if is_library(calls[0].member()) => !held.sent,
+                Holder::Heap { calls, .. } if is_library(calls[0].member()) => !held.dependent_sent,
                 Holder::SystemFrame => false,
-                _ => true,
+                _ => held.dependent_kept || !held.dependent_sent,
             };
             held.copy |= held.dependent && counts;
         }

@@ -77,6 +77,9 @@ pub struct Held {
     pub spilled: bool,
     /// A value of any size that depends on a secret, even by a comparison, an index or a branch.
     pub dependent: bool,
+    /// As `sent` and `kept`, for such values. To store one over another counts as keeping it.
+    pub dependent_sent: bool,
+    pub dependent_kept: bool,
 }
 
 impl Held {
@@ -94,6 +97,8 @@ impl BitOrAssign for Held {
         self.kept |= other.kept;
         self.spilled |= other.spilled;
         self.dependent |= other.dependent;
+        self.dependent_sent |= other.dependent_sent;
+        self.dependent_kept |= other.dependent_kept;
     }
 }
 

@@ -18,7 +18,7 @@
 
 #define IN_MEMO(operand, field) MEMOS, (operand)->memo + offsetof(struct memo, field)
 
-enum { CHUNK = 4 << 20, LONGEST_FLOW = 3072, MEMORY_OPERANDS = 2 };
+enum { CHUNK = 4 << 20, LONGEST_FLOW = 4096, MEMORY_OPERANDS = 2 };
 
 struct memory_operand {
     struct access *access;
@@ -185,6 +185,20 @@ static bool gather_word(struct step *step, unsigned offset, bool is_set) {
     return is_set;
 }
 
+// The C library's copies overlap, so there a second store says nothing.
+static void watch_for_rewrite(const struct memory_operand *operand, unsigned size) {
+    if (operand->access->saves_register || operand->access->at->role != ROLE_PROGRAM)
+        return;
+    emit_memory(hot, TEST, size, AX, IN_MEMO(operand, not_rewritten));
+    emit_jump(hot, NOT_EQUAL, cold->next);
+    keep_registers();
+    emit_memory(cold, LOAD, 8, DX, ADDRESSES, operand->address);
+    emit_memory(cold, LEA, 8, CX, IN_MEMO(operand, low));
+    call_for(operand, (void *)memory_rewritten);
+    restore_registers();
+    emit_jump(cold, ALWAYS, hot->next);
+}
+
 static void store_part(const struct memory_operand *operand, unsigned offset, unsigned size) {
     watch_for_worker(operand, AX);
     emit_memory(hot, CMP, size, AX, operand->tags, offset);
@@ -196,7 +210,10 @@ static void store_part(const struct memory_operand *operand, unsigned offset, un
     emit_registers(cold, LOAD, 8, R8, AX);
     call_for(operand, (void *)memory_retag);
     restore_registers();
-    emit_jump(cold, ALWAYS, hot->next);
+    struct output back = *cold;
+    emit_jump(cold, ALWAYS, cold->next);
+    watch_for_rewrite(operand, size);
+    emit_jump(&back, ALWAYS, hot->next);
 }
 
 static void spread_word(struct step *step, unsigned offset) {

@@ -133,6 +133,11 @@ void marks_gained(const struct spot *spot, uintptr_t start, uintptr_t end, uint8
     mark_around(spot, start, end, tags & TAG_COPY ? MARK_COPY : MARK_DERIVED);
 }
 
+void marks_kept(const struct spot *spot, uintptr_t start, uintptr_t end) {
+    if (spot->holder)
+        holder_mark(spot->holder, MARK_DEPENDENT_KEPT, start - spot->base, end - spot->base);
+}
+
 void marks_losing(const struct spot *spot, uintptr_t start, uintptr_t end) {
     if (spot->holder && (spot->holder->marks & (1 << MARK_COPY | 1 << MARK_DERIVED) ||
                          holder_is_variable(spot->holder)))
@@ -161,6 +166,8 @@ static void mark_others_kept(const struct spot *spot, uintptr_t start, uintptr_t
 }
 
 void marks_sent(const struct spot *spot, uintptr_t start, uintptr_t end) {
+    if (spot->holder && tags_union(start, end))
+        holder_mark(spot->holder, MARK_DEPENDENT_SENT, start - spot->base, end - spot->base);
     bool counts = spot->holder && tags_union(start, end) & DIRECT_TAGS;
     if (counts && !has(spot, MARK_SENT, start, end)) {
         holder_mark(spot->holder, MARK_SENT, start - spot->base, end - spot->base);
@@ -174,6 +181,10 @@ void marks_sent(const struct spot *spot, uintptr_t start, uintptr_t end) {
 }
 
 static void mark_left(struct holder *holder, uintptr_t base, uintptr_t start, uintptr_t end) {
+    // A variable's other bytes are judged apart from those that were sent.
+    if (holder && !holder_is_variable(holder) && !(holder->marks >> MARK_DEPENDENT_KEPT & 1) &&
+        tags_union(start, end))
+        holder_mark(holder, MARK_DEPENDENT_KEPT, 0, 0);
     bool is_open = holder && (holder_is_variable(holder) ||
                               (holder->marks & (1 << MARK_COPY | 1 << MARK_DERIVED) &&
                                !(holder->marks & 1 << MARK_KEPT)));

@@ -11,6 +11,8 @@ void marks_gained(const struct spot *spot, uintptr_t start, uintptr_t end, uint8
 void marks_depends(const struct spot *spot, uintptr_t start, uintptr_t end);
 // The range is about to lose its tags, although it was not sent.
 void marks_losing(const struct spot *spot, uintptr_t start, uintptr_t end);
+// Tagged bytes there, however few, are overwritten or given up, although they were not sent.
+void marks_kept(const struct spot *spot, uintptr_t start, uintptr_t end);
 // Clears the range, because it was sent or declared public.
 void marks_sent(const struct spot *spot, uintptr_t start, uintptr_t end);
 // Notes only that the range must be cleared when its frame or its object ends.

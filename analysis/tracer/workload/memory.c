@@ -91,6 +91,8 @@ static void remember(struct memo *memo, const struct spot *spot, const struct ac
     memo->guard = spot->guard;
     memo->expected = spot->expected;
     memo->holder = spot->holder;
+    memo->not_rewritten =
+        spot->holder && !(spot->holder->marks >> MARK_DEPENDENT_KEPT & 1) ? UINT64_MAX : 0;
     // Outside files, a tagged pointer is mostly the sum of a pointer and a length. There only a
     // single byte counts as an index, and only for entries that are too small to be pointers.
     bool is_table = spot->object && spot->object->image;
@@ -145,6 +147,18 @@ static void excuse_store(const struct task *task, struct spot *spot) {
         spot->holder = NULL;
 }
 
+void memory_rewritten(struct task *task, const struct access *access, uintptr_t address,
+                      struct memo *memo) {
+    struct spot spot;
+    layout_find(task, address, &spot);
+    excuse_store(task, &spot);
+    memo->not_rewritten = 0;
+    // The instruction is not watched again until it leaves its memo's range.
+    bool is_known = address - memo->low < memo->span;
+    marks_kept(&spot, is_known ? memo->low : address,
+               (is_known ? memo->low + memo->span - 1 : address) + access->size);
+}
+
 static void retag(const struct spot *spot, uintptr_t start, uintptr_t end, uint64_t tags) {
     const struct source *source = fixing_source(spot);
     if (source)
@@ -152,6 +166,8 @@ static void retag(const struct spot *spot, uintptr_t start, uintptr_t end, uint6
     uint8_t *shadow = shadow_tags(start);
     tags = low_bytes(tags, end - start);
     uint64_t old = low_bytes(*(word *)shadow, end - start);
+    if (old && !tags)
+        marks_kept(spot, start, end);
     if (old & ~tags & TAG_SECRET * EACH_BYTE)
         marks_losing(spot, start, end);
     set_low_bytes(shadow, end - start, tags);
@@ -175,6 +191,8 @@ void memory_retag(struct task *task, const struct access *access, uintptr_t addr
     uintptr_t end = address + size;
     EACH_SPOT(task, spot, start, stop, address, end) {
         excuse_store(task, &spot);
+        if (access->at->role == ROLE_PROGRAM && *shadow_tags(start))
+            marks_kept(&spot, start, stop);
         retag(&spot, start, stop, tags >> 8 * (start - address));
     }
 }
@@ -190,6 +208,8 @@ static void fill(struct task *task, uintptr_t address, size_t size, uint8_t tags
             continue;
         if (is_store)
             excuse_store(task, &spot);
+        if (old && !tags)
+            marks_kept(&spot, start, stop);
         if (old & DIRECT_TAGS)
             marks_losing(&spot, start, stop);
         tags_fill(start, stop, tags);

@@ -3,7 +3,7 @@
 
 #include "layout.h"
 
-// Compiled code calls these three.
+// Compiled code calls these four.
 
 // An access left the range in its memo. Returns where its tags lie.
 uint8_t *memory_missed(struct task *task, const struct access *access, uintptr_t address,
@@ -11,6 +11,9 @@ uint8_t *memory_missed(struct task *task, const struct access *access, uintptr_t
 // A store of at most 8 bytes changes their tags.
 void memory_retag(struct task *task, const struct access *access, uintptr_t address, size_t size,
                   uint64_t tags);
+// A store leaves tagged bytes with the tags that they had.
+void memory_rewritten(struct task *task, const struct access *access, uintptr_t address,
+                      struct memo *memo);
 void memory_found_worker(struct task *task, const struct access *access, struct memo *memo);
 
 void memory_touch(struct task *task, struct instruction *at, uintptr_t address, size_t size,

@@ -26,7 +26,7 @@ static struct visit *make_visit(struct task *task, struct code *code) {
     if (visit->is_own && code->ending == ENDS_IN_CALL)
         visit->callee_context = context_push(code->last, task->top->context);
     for (unsigned i = 0; i < code->memo_count; i++) {
-        visit->memos[i].plain_index = UINT64_MAX;
+        visit->memos[i].plain_index = visit->memos[i].not_rewritten = UINT64_MAX;
         visit->memos[i].not_a_worker = visit->is_own ? DIRECT_TAGS * EACH_BYTE : 0;
     }
     if (visit->is_own && !code->has_run)

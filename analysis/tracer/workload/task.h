@@ -38,9 +38,10 @@ struct memo {
     uintptr_t span;
     const uint64_t *guard;
     uint64_t expected;
-    uintptr_t to_tags;     // Added to an address.
-    uint64_t plain_index;  // An index with one of these tags only steers what it picks.
-    uint64_t not_a_worker; // Has the direct tags until the instruction is known to move secrets.
+    uintptr_t to_tags;      // Added to an address.
+    uint64_t plain_index;   // An index with one of these tags only steers what it picks.
+    uint64_t not_a_worker;  // Has the direct tags until the instruction is known to move secrets.
+    uint64_t not_rewritten; // All ones until it has stored over bytes with the same tags.
     struct holder *holder;
 };
 

@@ -98,6 +98,29 @@ fn reads_line_into_secret(code: &Code, pointers: &Pointers) -> bool {
     })
 }
 
+/// For the functions that run inside only because secrets are masked.
+fn widened(code: &Code, functions: Vec<Place>) -> Vec<Warning> {
+    const SHOWN: usize = 8;
+    let in_files = functions.chunk_by(|a, b| a.member() == b.member());
+    let warn = |entries: &[Place]| {
+        let first = entries
+            .iter()
+            .take(SHOWN)
+            .map(|at| at.address().to_string());
+        let rest = (entries.len() > SHOWN).then(|| format!("{} more", entries.len() - SHOWN));
+        Warning {
+            file: code.file(entries[0]).name.clone(),
+            imports: Vec::new(),
+            text: format!(
+                "masking makes more functions run with the domain open, so a bug in one can read \
+                 secrets: {}; keep short secret values out of functions that parse input",
+                Vec::from_iter(first.chain(rest)).join(", ")
+            ),
+        }
+    };
+    in_files.map(warn).collect()
+}
+
 impl Program {
     /// Takes from `log` the violations that it meets. `library_tree` picks the libraries' objects.
     pub fn plan(
@@ -125,7 +148,7 @@ impl Program {
             (target.members.iter()).any(|member| member.sha256 == workload.files[file].sha256)
         };
         let for_masking = is_masked.then(|| workload.for_masking(is_library));
-        let workload = for_masking.as_ref().unwrap_or(workload);
+        let (unmasked, workload) = (workload, for_masking.as_ref().unwrap_or(workload));
         let (mut files, numbers) = trace::own_files(target, workload, is_masked)?;
         for module in modules {
             if !files
@@ -136,11 +159,16 @@ impl Program {
             }
         }
         let code = Code::analyse(target, files);
-        let trace = Trace::new(workload, numbers, &code);
-        let mut secrets = Secrets::of_trace(target, &code, &trace, library_tree);
-        inferred::add(target, &code, &mut secrets);
-        secrets.move_variables(&code, &trace);
-        secrets.find_touches(&code, &trace, library_tree);
+        let find_secrets = |workload| {
+            let trace = Trace::new(workload, numbers.clone(), &code);
+            let mut secrets = Secrets::of_trace(target, &code, &trace, library_tree);
+            inferred::add(target, &code, &mut secrets);
+            secrets.move_variables(&code, &trace);
+            secrets.find_touches(&code, &trace, library_tree);
+            (trace, secrets)
+        };
+        let (trace, mut secrets) = find_secrets(workload);
+        let mut without_masks = (is_masked && is_traced).then(|| find_secrets(unmasked));
         if is_masked {
             // Only code that runs inside is masked, so a value in a register needs the domain too.
             let handlers = workload.handlers.iter().map(|touch| trace.touch(touch));
@@ -153,9 +181,19 @@ impl Program {
             let touch = touch_of(&code, violation);
             // Without a workload, the input gets the narrower gates of `logged.rs`.
             let touch = touch.filter(|touch| is_traced || touch[0].member() > code.first);
+            if let Some((_, secrets)) = &mut without_masks {
+                secrets.touches.extend(touch.clone());
+            }
             touch.map(|touch| secrets.touches.insert(touch)).is_none()
         });
         let mut program = Self::with_gates(target, &code, &trace, &secrets);
+        if let Some((trace, secrets)) = without_masks {
+            let narrower = Self::with_gates(target, &code, &trace, &secrets);
+            let added = program.inside.difference(&narrower.inside);
+            program
+                .warnings
+                .extend(widened(&code, added.copied().collect()));
+        }
         program.followed_imports = imports::followed(target, &code, &trace, &secrets);
         program.variables = secrets.variables;
         program.files = code.files;

@@ -125,8 +125,16 @@ fn holder(words: &[u64]) -> Option<Holder> {
 }
 
 fn held(marks: u64) -> Held {
-    let [copy, derived, sent, kept, spilled, dependent] =
-        [0, 1, 2, 3, 4, 5].map(|bit| marks >> bit & 1 != 0);
+    let [
+        copy,
+        derived,
+        sent,
+        kept,
+        spilled,
+        dependent,
+        dependent_sent,
+        dependent_kept,
+    ] = std::array::from_fn(|bit| marks >> bit & 1 != 0);
     Held {
         copy,
         derived,
@@ -134,6 +142,8 @@ fn held(marks: u64) -> Held {
         kept,
         spilled,
         dependent,
+        dependent_sent,
+        dependent_kept,
     }
 }
 
