@@ -221,9 +221,11 @@ class TestPlan:
         masked = kinds("--mask")
         assert masked.count("heap") == 5 and {"frame", "global"} <= set(masked)
 
-    def test_functions_that_only_masking_opens_get_a_warning(self, call, profile):
+    def test_functions_that_only_masking_opens_get_a_warning(self, call):
         def warns(*options):
-            warnings = self.plan(call, "--profile", profile, *options)["warnings"]
+            workload = ["--secret=file:key", "--run={} key heap"]
+            result = call("show", "ladder", "--format=json", *workload, *options)
+            warnings = json.loads(result.stdout)["warnings"]
             return any("more functions run" in warning["text"] for warning in warnings)
 
         assert warns("--mask") and not warns()

@@ -140,7 +140,7 @@ static inline __attribute__((always_inline)) void run_data_flow(const struct run
                                                                 const unsigned words) {
     const struct flow *flow = run->flow;
     const struct shape *shape = run->detail->shape;
-    vector inputs[MOST_INPUTS], value;
+    static vector inputs[MOST_INPUTS], value;
     uint64_t all = 0;
     for (unsigned i = 0; i < flow->input_count; i++)
         all |= read_input(run, &flow->inputs[i], &inputs[i], words);
