@@ -109,6 +109,30 @@ SEPARATE uint32_t catcher(const cipher *key, int how) {
     }
 }
 
+[[noreturn]] SEPARATE void give_up(uint32_t sum) {
+    throw Own{sum};
+}
+
+// Its only call never returns, and the unwinder still needs the registers that it saved.
+SEPARATE uint32_t all_but_a_leaf(const cipher *key, int how) {
+    asm volatile("xor %%ebx, %%ebx; xor %%r12d, %%r12d; xor %%r13d, %%r13d; xor %%r14d, %%r14d"
+                 :
+                 :
+                 : "rbx", "r12", "r13", "r14", "cc");
+    if (how)
+        give_up(key->key[0]);
+    return key->key[1];
+}
+
+SEPARATE uint32_t near_catcher(const cipher *key, int how) {
+    uint32_t a = mac(key, "a"), b = mac(key, "b"), c = mac(key, "c");
+    try {
+        return all_but_a_leaf(key, how) + a;
+    } catch (const Own &own) {
+        return own.sum + a * b + c + mac(key, "near");
+    }
+}
+
 } // namespace
 
 int main(int count,
@@ -118,6 +142,7 @@ int main(int count,
         return 2;
     expand(&key);
     for (int how = 0; how < 4; how++) {
+        printf("%08x\n", near_catcher(&key, how));
         try {
             printf("%08x\n", catcher(&key, how));
         } catch (double value) {
