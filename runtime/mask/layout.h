@@ -98,14 +98,12 @@ struct mask_entry {
 };
 
 // From `copy` up to the next of these, the code stands for the instruction at `original` or for a
-// few after it that touch no memory. There is one at each return address. Sorted by `copy`.
+// few after it that touch no memory. There is one at each return address. Only at `copy` itself is
+// no instruction half done. Sorted by `copy`.
 struct mask_origin {
     uint32_t copy;
     uint32_t original;
 };
-
-// In `original`: at `copy`, an instruction is half done, so no signal handler may run.
-#define MASK_ORIGIN_INSIDE 0x80000000U
 
 // Pages of secret variables. At start-up their bytes move to masked memory, and they are closed.
 struct mask_variables {

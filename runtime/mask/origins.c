@@ -32,7 +32,7 @@ uintptr_t mask_origin_of(uintptr_t address) {
     uint64_t *entry = &recent[file - masking.files][copy * TARGET_HASH >> (32 - RECENT_BITS)];
     uint64_t found = __atomic_load_n(entry, __ATOMIC_RELAXED);
     if (found >> 32 != copy) {
-        found = (uint64_t)copy << 32 | (find_origin(file, copy)->original & ~MASK_ORIGIN_INSIDE);
+        found = (uint64_t)copy << 32 | find_origin(file, copy)->original;
         __atomic_store_n(entry, found, __ATOMIC_RELAXED);
     }
     return file->bias + (uint32_t)found;
@@ -47,7 +47,7 @@ bool mask_is_half_done(uintptr_t instruction) {
     if (!file)
         return mask_is_in_helper(instruction);
     const struct mask_origin *origin = find_origin(file, instruction - file->bias);
-    return file->bias + origin->copy != instruction || origin->original & MASK_ORIGIN_INSIDE;
+    return file->bias + origin->copy != instruction;
 }
 
 #define WITHOUT "; harden without --mask"

@@ -16,7 +16,7 @@ static uint64_t original_of(const struct instruction *at) {
         else
             high = middle;
     }
-    return low ? origins[low - 1].original & ~MASK_ORIGIN_INSIDE : 0;
+    return low ? origins[low - 1].original : 0;
 }
 
 static bool leaves_function(const struct instruction *at) {

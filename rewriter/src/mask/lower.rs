@@ -5,7 +5,7 @@ use iced_x86::{Code, CpuidFeature, Instruction, Mnemonic, Register};
 
 use super::address::{Address, Place};
 use super::alignment::Low;
-use super::assembly::Aim;
+use super::assembly::{Aim, Origin};
 use super::emitter::{Emitter, based, relative};
 use super::operands::with_address;
 use super::registers::{RSP, wide};
@@ -132,6 +132,13 @@ impl Emitter<'_> {
     fn lower_system_call(&mut self) -> Option<()> {
         let (failed, done) = (self.code.label(), self.code.label());
         self.give_back_all()?;
+        // A signal that was held back here would wait for as long as the call does.
+        self.code.note(Origin {
+            offset: self.code.len(),
+            original: self.step().at(),
+            describes_frame: true,
+            is_listed: true,
+        });
         emit!(self, Code::Syscall);
         emit!(
             self,
