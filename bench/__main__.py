@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cpu, exposure, filters, footprint, masking, speed, table, tracing
+from bench import audit, cpu, exposure, fallback, filters, footprint, masking, speed, table, tracing
 from bench.servers import ApacheTestbed, Testbed, with_own_libraries
 from tests.support import product
 from tests.support.apache import APACHE, WITH_SSL
@@ -19,7 +19,7 @@ from tests.support.processes import SetupError
 
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
-SCENARIOS += ["apache", *filters.FILTERS, "tracing", "masking", "masking-nginx"]
+SCENARIOS += ["apache", *filters.FILTERS, "tracing", "masking", "masking-nginx", "fallback"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -52,7 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - set(SCENARIOS):
         parser.error(f"no scenario {min(unknown)!r}; choose from {', '.join(SCENARIOS)}")
-    excluded = {"hardening", "masking-nginx", *(["size", "exposure"] if arguments.aa else [])}
+    excluded = {"hardening", "masking-nginx", "fallback"}
+    excluded |= {"size", "exposure"} if arguments.aa else set()
     if arguments.aa or arguments.hardened:
         if conflict := excluded.intersection(arguments.scenarios):
             parser.error(f"{min(conflict)!r} needs a fresh output; leave out --aa and --hardened")
@@ -185,6 +186,17 @@ def measure_masked_nginx(arguments: argparse.Namespace, folder: Path) -> list[ta
     return [*rows, *table.masked_memory_rows("nginx", *keyed)]
 
 
+def measure_fallback(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+    folder.mkdir()
+    progress("measuring: without keys")
+    testbed = Testbed(folder, CURVES[arguments.curve], arguments.tls)
+    size = arguments.pairs, arguments.rounds
+    return [
+        fallback.gate_row(folder, arguments.pairs),
+        *fallback.nginx_rows(arguments.nginx, testbed, folder, *size),
+    ]
+
+
 def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     audit_rows = []
     # This goes first, because the other scenarios pin the process to one core.
@@ -210,6 +222,8 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
         rows += measure_masking(arguments, folder / "masking")
     if "masking-nginx" in arguments.scenarios:
         rows += measure_masked_nginx(arguments, folder / "masking-nginx")
+    if "fallback" in arguments.scenarios:
+        rows += measure_fallback(arguments, folder / "fallback")
     return rows + audit_rows
 
 

@@ -72,10 +72,14 @@ def tracing_rows(result: tracing.Result) -> list[Row]:
     ]
 
 
-def masking_row(title: str, result: Comparison) -> Row:
+def ratio_row(title: str, result: Comparison) -> Row:
     low, high = result.interval
     times = f"{result.stock_ns / 1000:,.1f} us", f"{result.hardened_ns / 1000:,.1f} us"
-    return Row(f"masking: {title}", *times, f"{result.ratio:.2f} times [{low:.2f}, {high:.2f}]")
+    return Row(title, *times, f"{result.ratio:.2f} times [{low:.2f}, {high:.2f}]")
+
+
+def masking_row(title: str, result: Comparison) -> Row:
+    return ratio_row(f"masking: {title}", result)
 
 
 def masking_mean_row(title: str, ratio: float, *, has_target: bool) -> Row:

@@ -127,7 +127,7 @@ for group; do
         ;;
     bench) packages apache2-bin ccrypt libmbedtls-dev libsodium-dev libwolfssl-dev time wrk ;;
     test)
-        packages clang-14 curl elfutils gdb git
+        packages clang-14 curl elfutils gdb git qemu-user
         packages gpg gpg-agent libcrypt-dev libgcrypt20-dev libsodium-dev minisign perl
         packages chromium lzip rpm time xz-utils zstd
         packages gnutls-bin libgnutls28-dev libmbedtls-dev libwolfssl-dev

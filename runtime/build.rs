@@ -1,21 +1,38 @@
-use harden_build::{compile, run, sources};
+use std::process::Command;
+
+use harden_build::{compile, out_dir, run, sources};
+
+const COMPILER: &str = "a C compiler and the C library's headers";
+
+fn link(library: &str, objects: &[&str]) {
+    let flags = [
+        "-shared",
+        "-Wl,-soname,libharden-rt.so",
+        // Its unwinder runs in signal handlers, where no library could be loaded.
+        "-static-libgcc",
+        // Binding lazily would call into the dynamic linker from signal handlers.
+        "-Wl,-z,now,-z,relro,-z,nodelete,-z,defs",
+    ];
+    let mut command = Command::new(std::env::var_os("CC").unwrap_or_else(|| "cc".into()));
+    command.args(objects.iter().map(|name| out_dir().join(name)));
+    command.args(flags).arg("-o").arg(out_dir().join(library));
+    run(&mut command, COMPILER);
+}
 
 fn main() {
-    let mut masked = compile("mask", "masked.so");
+    let mut masked = compile("mask", "masked.o");
     masked.args(sources("."));
-    for mut library in [compile(".", "libharden-rt.so"), masked] {
-        run(
-            library.args([
-                "-shared",
-                "-Wl,-soname,libharden-rt.so",
-                // Its unwinder runs in signal handlers, where no library could be loaded.
-                "-static-libgcc",
-                // Binding lazily would call into the dynamic linker from signal handlers.
-                "-Wl,-z,now,-z,relro,-z,nodelete,-z,defs",
-            ]),
-            "a C compiler and the C library's headers",
-        );
+    for mut object in [
+        compile(".", "plain.o"),
+        masked,
+        compile("fallback", "fallback.o"),
+    ] {
+        run(object.arg("-r"), COMPILER);
     }
+    link("libharden-rt.so", &["plain.o"]);
+    link("masked.so", &["masked.o"]);
+    link("fallback.so", &["plain.o", "fallback.o"]);
+    link("masked-fallback.so", &["masked.o", "fallback.o"]);
     // All but one of the `system` files need ld.so, or a C library in a file of its own.
     let shared = sources(".").into_iter();
     run(

@@ -16,11 +16,22 @@
 .Lwritten\@:
 .endm
 
-// Clobbers eax, ecx and edx.
+.macro if_keys label
+    cmp byte ptr [rip + sealed + SEALED_USES_PERMISSIONS], 0
+    je \label
+.endm
+
+// Clobbers eax, ecx and edx, and without keys what lies below rsp.
 .macro set_keys state
+    if_keys .Lkeys\@
+    mov eax, [rip + sealed + \state]
+    call hold_level
+    jmp .Lset\@
+.Lkeys\@:
     xor ecx, ecx
     rdpkru
     write_pkru \state
+.Lset\@:
 .endm
 
 .macro find_thread register

@@ -3,6 +3,7 @@
 
 #include "heap.h"
 #include "own.h"
+#include "permissions.h"
 #include "signals.h"
 
 #include <errno.h>
@@ -35,11 +36,15 @@ static uint32_t *saved_pkru(struct signal_frame *frame) {
 }
 
 static uint32_t saved_keys(struct signal_frame *frame) {
-    return *saved_pkru(frame) & sealed.key_bits;
+    return sealed.uses_permissions ? HELD_IN(context_of(frame))
+                                   : *saved_pkru(frame) & sealed.key_bits;
 }
 
 static void set_saved_keys(struct signal_frame *frame, uint32_t keys) {
-    *saved_pkru(frame) = (*saved_pkru(frame) & sealed.other_bits) | keys;
+    if (sealed.uses_permissions)
+        HELD_IN(context_of(frame)) = keys;
+    else
+        *saved_pkru(frame) = (*saved_pkru(frame) & sealed.other_bits) | keys;
 }
 
 static uint32_t keys_for(enum domain domain) {
@@ -97,6 +102,9 @@ static bool decide(struct signal_frame *frame, enum domain domain, void *address
     if (sealed.log_name)
         violation_log(&fault, admitted || own != REFUSED);
     if (admitted || own == UNTIL_RETURN) {
+        // Only a thread with stacks lets go of the domains if it ends in there.
+        if (sealed.uses_permissions && !thread.position.tops[CONNECTION])
+            thread_first_gate();
         set_saved_keys(frame, keys_for(domain));
         return false;
     }
@@ -121,16 +129,30 @@ void faults_step(struct signal_frame *frame, uintptr_t address) {
 }
 #endif
 
-static bool mend_key_fault(struct signal_frame *frame) {
+// The domain whose being closed caused a fault, or DOMAINS.
+static enum domain closed_domain(struct signal_frame *frame) {
+    if (frame->info.si_code != (sealed.uses_permissions ? SEGV_ACCERR : SEGV_PKUERR))
+        return DOMAINS;
+    if (sealed.uses_permissions) {
+        enum domain domain = permissions_domain_at(frame->info.si_addr);
+        return saved_keys(frame) > domain ? DOMAINS : domain;
+    }
     int key = (int)frame->info.si_pkey;
-    if (key != sealed.keys[CONNECTION] && key != sealed.keys[LONG_TERM])
+    return key == sealed.keys[CONNECTION]  ? CONNECTION
+           : key == sealed.keys[LONG_TERM] ? LONG_TERM
+                                           : DOMAINS;
+}
+
+static bool mend_key_fault(struct signal_frame *frame) {
+    enum domain domain = closed_domain(frame);
+    if (domain == DOMAINS)
         return false;
     if (IS_MASKED)
         frame->info.si_addr = planes_data_share(frame->info.si_addr);
     void *stack = (void *)context_of(frame)->uc_mcontext.gregs[REG_RSP];
-    enum domain domain = key == sealed.keys[LONG_TERM] ? LONG_TERM : CONNECTION;
     // A handler that was installed by a raw system call starts on a stack that is closed to it.
-    if (is_on_protected_stack((uintptr_t)stack) && saved_keys(frame) & ~sealed.connection)
+    if (!sealed.uses_permissions && is_on_protected_stack((uintptr_t)stack) &&
+        saved_keys(frame) & ~sealed.connection)
         set_saved_keys(frame, keys_for(thread_stack_at(stack)));
     else if (decide(frame, domain, frame->info.si_addr, was_write(frame)))
         start_step(frame, domain);
@@ -146,7 +168,7 @@ static bool mend(struct signal_frame *frame, int number) {
     if (frame->info.si_code != SI_KERNEL && mask_mend(frame, was_write(frame)))
         return true;
 #endif
-    if (frame->info.si_code == SEGV_PKUERR && mend_key_fault(frame))
+    if (mend_key_fault(frame))
         return true;
     greg_t *instruction = &context_of(frame)->uc_mcontext.gregs[REG_RIP];
     if (!is_within(gate_copy_start, gate_copy_end - gate_copy_start, *instruction) ||

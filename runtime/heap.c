@@ -89,9 +89,14 @@ static bool has_masks(size_t slots) {
     return IS_MASKED && shares_fit(NULL, slots * SLOT);
 }
 
-static void lock_chunk(char *chunk, size_t slots) {
-    has_masks(slots) ? shares_lock(chunk, usable_size(slots))
-                     : pages_lock(chunk, usable_size(slots));
+// Without keys, a guard page after each size class would cost every gate a system call.
+static size_t protected_size(size_t slots, unsigned kind) {
+    return sealed.uses_permissions && kind != LARGE ? slots * SLOT : usable_size(slots);
+}
+
+static void lock_chunk(char *chunk, size_t slots, unsigned kind) {
+    size_t size = protected_size(slots, kind);
+    has_masks(slots) ? shares_lock(chunk, size) : pages_lock(chunk, size);
 }
 
 static size_t find_unused(enum domain domain, size_t count, size_t alignment) {
@@ -116,12 +121,13 @@ static size_t find_unused(enum domain domain, size_t count, size_t alignment) {
 static char *make_chunk(enum domain domain, size_t count, unsigned kind, size_t alignment) {
     size_t first = find_unused(domain, count, alignment);
     char *chunk = start_of(domain) + first * SLOT;
-    if (!first || !(has_masks(count) ? shares_protect(domain, chunk, usable_size(count))
-                                     : pages_protect(domain, chunk, usable_size(count)))) {
+    size_t size = protected_size(count, kind);
+    if (!first || !(has_masks(count) ? shares_protect(domain, chunk, size)
+                                     : pages_protect(domain, chunk, size))) {
         errno = ENOMEM;
         return NULL;
     }
-    lock_chunk(chunk, count);
+    lock_chunk(chunk, count, kind);
     for (size_t i = 0; i < count; i++)
         RECORDS->slots[first + i].kind = i && kind == LARGE ? RESERVED : kind;
     RECORDS->slots[first].chunk_slots = count;
@@ -362,7 +368,8 @@ void heap_lock_again(void) {
     for (enum domain domain = 0; domain < DOMAINS; domain++)
         for (size_t i = 0; i < RECORDS->highest_used; i++)
             if (RECORDS->slots[i].chunk_slots)
-                lock_chunk(start_of(domain) + i * SLOT, RECORDS->slots[i].chunk_slots);
+                lock_chunk(start_of(domain) + i * SLOT, RECORDS->slots[i].chunk_slots,
+                           RECORDS->slots[i].kind);
 }
 
 static void before_fork(void) {

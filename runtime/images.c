@@ -1,5 +1,6 @@
 // Finds the plan and the domain's libraries among the loaded files, and connects them to the gate.
 #include "own.h"
+#include "permissions.h"
 #include "places.h"
 
 #include <gnu/libc-version.h>
@@ -120,6 +121,8 @@ static void link_image(const struct dl_phdr_info *file, const struct note *note)
     links->own_gate = own_gate;
     links->level_offset = (char *)&thread.level - (char *)__builtin_thread_pointer();
     links->gate = harden_gate;
+    if (permissions_may_serve())
+        memcpy(links->setters, level_setters, sizeof links->setters);
     memcpy(links->pkru, &sealed, sizeof links->pkru);
     if (mprotect(links, PAGE, PROT_READ) != 0)
         stop_starting("cannot seal the gates of %s", file->dlpi_name);

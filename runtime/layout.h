@@ -11,6 +11,7 @@
 #define SEALED_STACKS 32
 #define SEALED_STACKS_SIZE 40
 #define SEALED_VECTORS 48
+#define SEALED_USES_PERMISSIONS 52
 #define SEALED_BIASES 56
 
 #define VECTORS_SSE 0
@@ -31,6 +32,7 @@
 #define THREAD_DIVERTED_RETURN 64
 #define THREAD_SITE_FRAME 72
 #define THREAD_OWN_DIVERTED 80
+#define THREAD_HELD 88
 
 // Where a `table_gate`, read as one word, has its flags and its `lent_bytes`.
 #define MANY_ARGUMENTS_BIT 40
@@ -69,6 +71,7 @@
 #define SIGNAL_TRAP 5
 #define SIGNAL_FAULT 11
 #define UCONTEXT_RSP 160
+#define FRAME_HELD 240
 #define INTERRUPTION_SIZE 1216
 #define INTERRUPTION_POSITION 8
 #define INTERRUPTION_CALLER 32

@@ -1,5 +1,6 @@
 // What the gates of `own_gate.S` leave to C.
 #include "own.h"
+#include "permissions.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -63,9 +64,16 @@ void vfork_prepare(void) {
     if (!thread.position.tops[CONNECTION])
         thread_first_gate();
     before_vfork = thread;
+    // The child shares the permissions too, and must not close the stack that the parent is on.
+    if (sealed.uses_permissions)
+        permissions_pin(thread.held, 1);
 }
 
 int vfork_finish(int result) {
+    if (result && sealed.uses_permissions) {
+        permissions_hold(before_vfork.held);
+        permissions_pin(before_vfork.held, -1);
+    }
     if (result > 0)
         thread = before_vfork;
     if (result < 0)

@@ -2,6 +2,7 @@
 #include "contexts.h"
 #include "heap.h"
 #include "own.h"
+#include "permissions.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -68,7 +69,7 @@ bool is_protected(uintptr_t address) {
 // A library's scratch memory, such as a password hash's, may take gigabytes. So it keeps its huge
 // pages, and leaves to the heap what RLIMIT_MEMLOCK allows.
 static void *protect_scratch(void *start, size_t size, int protection) {
-    if (pkey_mprotect(start, size, protection, sealed.keys[CONNECTION]) != 0 ||
+    if (!pages_assign(CONNECTION, start, size, protection) ||
         madvise(start, size, MADV_DONTDUMP) != 0)
         stop_running("cannot protect a mapping; raise vm.max_map_count");
     return start;
@@ -79,6 +80,9 @@ EXPORT void *harden_mmap(void *hint, size_t size, int protection, int flags, int
     struct own_rule rule = RULE();
     bool is_scratch = walk_tree(&sealed.trees[CONNECTION], __builtin_frame_address(0));
     void *start = mmap(hint, size, protection, flags, file, offset);
+    // In a library that was loaded late, that was the C library's.
+    if (flags & MAP_FIXED && start != MAP_FAILED)
+        permissions_forget(start, size);
     if (is_scratch && flags & MAP_ANONYMOUS && start != MAP_FAILED)
         return protect_scratch(start, size, protection);
     if (start == MAP_FAILED)

@@ -1,5 +1,5 @@
 // Mappings that carry a domain's key.
-#include "runtime.h"
+#include "permissions.h"
 
 #include <errno.h>
 #include <sys/mman.h>
@@ -28,9 +28,16 @@ bool pages_protect(enum domain domain, void *start, size_t size) {
     return pages_protect_as(domain, start, size, PROT_READ | PROT_WRITE);
 }
 
+// Only the key, or what stands for it.
+bool pages_assign(enum domain domain, void *start, size_t size, int protection) {
+    if (sealed.uses_permissions)
+        return permissions_protect(domain, start, size, protection);
+    return KERNEL(pkey_mprotect, start, size, protection, sealed.keys[domain]) == 0;
+}
+
 bool pages_protect_as(enum domain domain, void *start, size_t size, int protection) {
     int error = errno;
-    if (KERNEL(pkey_mprotect, start, size, protection, sealed.keys[domain]) != 0 ||
+    if (!pages_assign(domain, start, size, protection) ||
         KERNEL(madvise, start, size, MADV_DONTDUMP) != 0)
         return false;
     // A huge page would make each thread's stack and each size class cost 2 MB.
@@ -48,8 +55,14 @@ void pages_lock(void *start, size_t size) {
 
 void pages_release(void *start, size_t size) {
     int error = errno;
+    permissions_forget(start, size);
     if (KERNEL(mmap, start, size, PROT_NONE, private_pages | MAP_FIXED, -1, 0) == -1)
         stop_running("cannot discard protected memory; raise vm.max_map_count");
     KERNEL(madvise, start, size, MADV_DONTDUMP);
     errno = error;
+}
+
+void pages_unmap(void *start, size_t size) {
+    permissions_forget(start, size);
+    KERNEL(munmap, start, size);
 }

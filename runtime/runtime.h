@@ -42,6 +42,7 @@ struct __attribute__((aligned(PAGE))) sealed {
     char *stacks;
     size_t stacks_size;
     uint32_t vectors;
+    bool uses_permissions; // In place of keys; see `permissions.h`.
     uintptr_t biases[MOST_IMAGES];
     char *heaps;
     size_t heap_size;
@@ -61,6 +62,7 @@ struct __attribute__((aligned(PAGE))) sealed {
     uintptr_t cookie;
     unsigned pkru_offset; // In an XSAVE area.
     int keys[DOMAINS];
+    struct holders *holders;
     char *lent_globals; // Ordinary memory with a byte for each place.
 };
 
@@ -103,6 +105,7 @@ struct thread {
     uintptr_t
         *site_frame; // With VERDICT_EITHER: the rbp and return address of the allocating call.
     uintptr_t own_diverted; // What `own_admitted_return` stands for on the stack.
+    uint32_t held;          // Without keys: the level whose domains it keeps open.
     bool is_ending;
 };
 
@@ -153,8 +156,10 @@ size_t pages_allowance(size_t size, unsigned share_of_limit);
 char *pages_reserve(size_t size, uintptr_t hint);
 bool pages_protect(enum domain domain, void *start, size_t size);
 bool pages_protect_as(enum domain domain, void *start, size_t size, int protection);
+bool pages_assign(enum domain domain, void *start, size_t size, int protection);
 void pages_lock(void *start, size_t size);
 void pages_release(void *start, size_t size);
+void pages_unmap(void *start, size_t size);
 
 // start.c, and the steps that it takes.
 uintptr_t random_word(void);

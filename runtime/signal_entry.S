@@ -27,6 +27,23 @@
     mov rsp, rbx
 .endm
 
+// Without keys, the kernel neither saves nor restores what is open. These do, in the frame at rsp.
+.macro save_held
+    if_keys .Lsaved\@
+    find_thread rax
+    mov eax, fs:[rax + THREAD_HELD]
+    mov [rsp + FRAME_HELD], rax
+.Lsaved\@:
+.endm
+
+.macro return_from_signal
+    if_keys .Lrestored\@
+    mov eax, [rsp + FRAME_HELD]
+    call hold_level
+.Lrestored\@:
+    ret
+.endm
+
 // Installed for the signals that the runtime watches, while the program has no handler for them.
 function default_signal_entry
     xor r8d, r8d
@@ -39,6 +56,7 @@ function signal_entry
     // Returning from the signal restores every register.
     mov r12d, edi
     mov r13d, r8d
+    save_held
     if_protected rsp, .Linside
     if_protected [rdx + UCONTEXT_RSP], .Linside
     cmp edi, SIGNAL_FAULT
@@ -59,7 +77,7 @@ function signal_entry
     set_keys SEALED_CLOSED
     test r14b, r14b
     jz .Loutside
-    ret
+    return_from_signal
 
 .Linside:
     .cfi_undefined rip
@@ -130,5 +148,5 @@ function signal_entry
     if_protected rsp, .Lreturn
     ud2
 .Lreturn:
-    ret
+    return_from_signal
 end signal_entry

@@ -1,5 +1,7 @@
 #include "signals.h"
 
+#include "permissions.h"
+
 #include <string.h>
 
 enum { XSAVE_ALIGNMENT = 64, XSAVE_SOFTWARE_BYTES = 464 };
@@ -7,6 +9,10 @@ enum { XSAVE_ALIGNMENT = 64, XSAVE_SOFTWARE_BYTES = 464 };
 _Static_assert(sizeof(struct interruption) <= INTERRUPTION_SIZE, "layout.h");
 _Static_assert(sizeof(struct suspension) <= SUSPENSION_SIZE, "layout.h");
 _Static_assert(offsetof(ucontext_t, uc_mcontext.gregs[REG_RSP]) == UCONTEXT_RSP, "layout.h");
+_Static_assert(offsetof(struct signal_frame, context) +
+                       offsetof(ucontext_t, uc_mcontext.__reserved1) ==
+                   FRAME_HELD,
+               "layout.h");
 _Static_assert(SIGTRAP == SIGNAL_TRAP && SIGSEGV == SIGNAL_FAULT, "layout.h");
 
 static void take_default_action(int number, const siginfo_t *info) {
@@ -37,7 +43,12 @@ static void dispatch(int number, siginfo_t *info, ucontext_t *context, bool has_
 void signal_outside(struct signal_frame *frame, int number, bool has_handler) {
     // A gate may have set this and not yet switched stacks.
     struct gate_frame *caller = thread.caller;
+    unsigned held = HELD_IN(context_of(frame));
+    if (sealed.uses_permissions)
+        permissions_hold(LEVEL_OUTSIDE);
     dispatch(number, &frame->info, context_of(frame), has_handler);
+    if (sealed.uses_permissions)
+        permissions_hold(held);
     thread.caller = caller;
 }
 

@@ -23,6 +23,9 @@ static inline ucontext_t *context_of(struct signal_frame *frame) {
     return (ucontext_t *)frame->context;
 }
 
+// Without keys: the level that the thread holds once the handler returns. The kernel ignores it.
+#define HELD_IN(context) ((context)->uc_mcontext.__reserved1[0])
+
 // Lies on the handler's stack while a signal interrupts a domain. A gate that closes the domain for
 // a call makes one too, which ends after `lowest`.
 struct interruption {

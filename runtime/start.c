@@ -1,6 +1,7 @@
 // Start-up. The domain's libraries depend on the runtime, so this runs before any of their code.
 #include "heap.h"
 #include "own.h"
+#include "permissions.h"
 #include "signals.h"
 
 #include <cpuid.h>
@@ -21,6 +22,7 @@ AT(sealed, connection, SEALED_CONNECTION);
 AT(sealed, open, SEALED_OPEN);
 AT(sealed, gate_count, SEALED_GATE_COUNT);
 AT(sealed, vectors, SEALED_VECTORS);
+AT(sealed, uses_permissions, SEALED_USES_PERMISSIONS);
 AT(sealed, gates, SEALED_GATES);
 AT(sealed, stacks, SEALED_STACKS);
 AT(sealed, stacks_size, SEALED_STACKS_SIZE);
@@ -35,6 +37,7 @@ AT(thread, diverted_return, THREAD_DIVERTED_RETURN);
 AT(thread, site_frame, THREAD_SITE_FRAME);
 AT(thread, interruption, THREAD_INTERRUPTION);
 AT(thread, own_diverted, THREAD_OWN_DIVERTED);
+AT(thread, held, THREAD_HELD);
 AT(interruption, position, INTERRUPTION_POSITION);
 AT(interruption, caller, INTERRUPTION_CALLER);
 AT(gate_frame, rbp, GATE_FRAME_SIZE);
@@ -52,26 +55,38 @@ static uint32_t rights(enum domain domain, uint32_t denied) {
     return denied << 2 * sealed.keys[domain];
 }
 
-static void take_keys(void) {
+static bool take_keys(void) {
     for (enum domain domain = 0; domain < DOMAINS; domain++) {
         // The C library's own function fails once `harden degadget` has rewritten it.
         sealed.keys[domain] = (int)syscall(SYS_pkey_alloc, 0, PKEY_DISABLE_ACCESS);
-        if (sealed.keys[domain] < 0)
+        if (sealed.keys[domain] >= 0)
+            continue;
+        if (!permissions_may_serve())
             stop_starting("%s needs two memory protection keys, and pkey_alloc failed (%s); run it "
-                          "where /proc/cpuinfo lists `ospke` and the call is allowed, or run the "
-                          "original",
+                          "where /proc/cpuinfo lists `ospke` and the call is allowed, or harden it "
+                          "with --fallback mprotect",
                           program_invocation_short_name, strerror(errno));
+        while (domain--)
+            syscall(SYS_pkey_free, sealed.keys[domain]);
+        return false;
+    }
+    for (enum domain domain = 0; domain < DOMAINS; domain++) {
         sealed.key_bits |= rights(domain, PKEY_DISABLE_ACCESS | PKEY_DISABLE_WRITE);
         sealed.closed |= rights(domain, PKEY_DISABLE_ACCESS);
     }
     sealed.other_bits = ~sealed.key_bits;
     sealed.connection = rights(LONG_TERM, PKEY_DISABLE_ACCESS);
+    return true;
 }
 
 static void inspect_processor(void) {
     enum { XSAVE_LEAF = 0xd, PKRU_COMPONENT = 9, AVX_STATE = 0x6, AVX512_STATE = 0xe6 };
     unsigned state;
     unsigned unused;
+    unsigned features;
+    __cpuid(1, unused, unused, features, unused);
+    if (!(features & bit_OSXSAVE))
+        return;
     __asm__("xgetbv" : "=a"(state), "=d"(unused) : "c"(0));
     sealed.vectors = (state & AVX512_STATE) == AVX512_STATE ? VECTORS_AVX512
                      : (state & AVX_STATE) == AVX_STATE     ? VECTORS_AVX
@@ -83,7 +98,8 @@ __attribute__((constructor)) static void start(void) {
     int error = errno;
     for (int index = 0; index < NEXT_COUNT; index++)
         next_find(index);
-    take_keys();
+    if (!take_keys())
+        permissions_start();
     inspect_processor();
     sealed.cookie = random_word();
     images_start();

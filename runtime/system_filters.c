@@ -5,6 +5,7 @@
 
 #include <linux/audit.h>
 #include <linux/filter.h>
+#include <linux/futex.h>
 #include <linux/seccomp.h>
 #include <stdarg.h>
 #include <string.h>
@@ -23,6 +24,7 @@ static const struct rule {
         uint32_t argument, mask, value;
     } conditions[2];
     bool only_for_log;
+    bool only_without_keys;
 } rules[] = {
     {SYS_mmap, .conditions = {{2, EXACTLY, PROT_NONE}, {3, MAP_ANONYMOUS, MAP_ANONYMOUS}}},
     {SYS_mprotect, .conditions = {{2, PROT_EXEC, 0}}},
@@ -39,6 +41,8 @@ static const struct rule {
 #endif
     {SYS_write, .only_for_log = true},
     {SYS_fstat, .only_for_log = true},
+    {SYS_futex, .conditions = {{1, ~(uint32_t)FUTEX_WAKE, FUTEX_WAIT_PRIVATE}},
+     .only_without_keys = true},
 };
 
 // A fault that the runtime admits ends in the C library's return from a signal.
@@ -84,7 +88,9 @@ static struct sock_filter *allow(struct sock_filter *at, const struct rule *rule
     for (const struct condition *one = rule->conditions; one < rule->conditions + 2; one++)
         at = require(at, FIELD(args) + one->argument * sizeof(uint64_t), one->mask, one->value,
                      next);
-    *at = rule->only_for_log && !sealed.log_name ? STATEMENT(BPF_JMP | BPF_JA, 0) : ALLOW;
+    bool is_idle = (rule->only_for_log && !sealed.log_name) ||
+                   (rule->only_without_keys && !sealed.uses_permissions);
+    *at = is_idle ? STATEMENT(BPF_JMP | BPF_JA, 0) : ALLOW;
     return next;
 }
 

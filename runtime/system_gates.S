@@ -28,9 +28,12 @@ function checked_wrpkru
     .cfi_adjust_cfa_offset 8
     push rax
     .cfi_adjust_cfa_offset 8
-    write_if_at LEVEL_CONNECTION, SEALED_CONNECTION
+    // Where the domains have no keys, the last form leaves every bit as it was given.
+    if_keys 1f
+    jmp 2f
+1:  write_if_at LEVEL_CONNECTION, SEALED_CONNECTION
     write_if_at LEVEL_LONG_TERM, SEALED_OPEN
-    write_pkru SEALED_CLOSED
+2:  write_pkru SEALED_CLOSED
 .Ldone:
     pop rax
     .cfi_adjust_cfa_offset -8

@@ -15,6 +15,7 @@ struct links {
     void (*gate)(void);
     uint32_t pkru[5]; // The first five fields of `struct sealed`.
     void (*own_gate)(void);
+    void (*setters[3])(void); // By level. Only an output that may run without keys has them.
 };
 
 struct table_image {

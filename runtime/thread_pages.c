@@ -2,7 +2,7 @@
 //
 // They lie on the thread's ordinary stack, which the C library keeps for the next thread and then
 // writes to. So they carry the key only from the thread's first gate until it ends.
-#include "runtime.h"
+#include "permissions.h"
 
 #include <errno.h>
 #include <sys/mman.h>
@@ -32,6 +32,7 @@ void thread_pages_release(size_t index) {
     if (!keyed[index])
         return;
     int error = errno;
+    permissions_forget(keyed[index], sealed.own->thread_pages_size);
     if (KERNEL(mmap, keyed[index], sealed.own->thread_pages_size, PROT_READ | PROT_WRITE,
                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == -1)
         stop_running("cannot discard thread-local variables; raise vm.max_map_count");

@@ -95,6 +95,9 @@ static void release_stacks(void *stack) {
     }
     size_t index = ((char *)stack - sealed.stacks) / STACKS;
     call_service(SERVICE_END_THREAD, NULL, 0, LONG_TERM);
+    // The thread may have ended inside, with no unwinder to take it through the gates.
+    if (sealed.uses_permissions)
+        close_domains();
     thread.position = (struct position){0};
     thread.interruption = NULL;
     pages_release(stack, STACKS);

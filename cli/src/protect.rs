@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use harden_analysis::linked::is_static;
 use harden_analysis::plan::Program;
 use harden_analysis::{digest, shown};
 use harden_rewriter::domain;
@@ -24,7 +25,7 @@ const PLAN_ID_SIZE: usize = 32;
 #[derive(clap::Args)]
 #[group(args = ["run", "secret", "public", 
     "input", "output", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
-    "sysroot", "mask", "mask_generator",
+    "sysroot", "mask", "mask_generator", "fallback",
 ])]
 pub struct Args {
     /// The program or library to protect; it is never changed
@@ -45,6 +46,9 @@ pub struct Args {
     /// Where the output logs violations [default: OUTPUT.violations, wherever OUTPUT is then]
     #[arg(long, value_name = "FILE")]
     violation_log: Option<PathBuf>,
+    /// Let the output run where it gets no protection keys; by default it stops with a message
+    #[arg(long, value_enum)]
+    fallback: Option<Fallback>,
     /// Also write what was protected as JSON or HTML, by the file's extension
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -59,6 +63,12 @@ enum OnViolation {
     Abort,
     /// Record it and allow it; for staging, since nothing is then protected
     Log,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Fallback {
+    /// Use page permissions: slower, and a domain is open to all threads while one is inside
+    Mprotect,
 }
 
 /// The log's path as the user is told it, and as the runtime finds it from its own folder.
@@ -95,6 +105,14 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let input = args.loading.open(&args.input)?;
     let destination = Destination::check(&args.output, &input)?;
     let log = log_paths(args)?;
+    let falls_back = args.fallback.is_some();
+    if falls_back && is_static(&input) {
+        bail!(
+            "{}: is statically linked, and page permissions need a C library apart from the \
+             program; leave out --fallback, or give a dynamically linked build",
+            shown(&args.input)
+        );
+    }
     let in_use = args.profiles.iter().chain([&args.input, &args.output]);
     let report_file = args
         .report
@@ -113,9 +131,10 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
 
     progress.step("Rewriting");
     let settings = domain::Settings {
-        plan_id: &plan_id(&analysis, log.is_some())?,
+        plan_id: &plan_id(&analysis, log.is_some(), falls_back)?,
         folder: destination.folder_name(),
         log: log.as_ref().map(|paths| paths.1.as_path()),
+        falls_back,
     };
     let outputs = match rewrite(&analysis, &settings) {
         // Nobody asked for what was only inferred, so the libraries are protected without it.
@@ -131,6 +150,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         &analysis,
         &outputs,
         log.as_ref().map(|paths| paths.0.as_path()),
+        falls_back,
     );
     destination.publish(&outputs, &report)?;
     report_file.map(|file| file.write(&report)).transpose()?;
@@ -156,6 +176,7 @@ fn plan_id(
         log,
     }: &Analysis,
     logs_violations: bool,
+    falls_back: bool,
 ) -> Result<String> {
     let models: String = target.models.iter().map(|m| m.text.as_str()).collect();
     let parts = [
@@ -169,5 +190,6 @@ fn plan_id(
     ];
     let mut named = parts.map(digest).concat();
     named.extend(plan.mask.map(Generator::name));
+    named.extend(falls_back.then(|| digest(harden_runtime::FALLBACK_LIBRARY)));
     Ok(digest(named.as_bytes())[..PLAN_ID_SIZE].to_owned())
 }

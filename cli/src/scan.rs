@@ -53,6 +53,7 @@ fn write_text(out: &mut impl Write, report: &Report) -> io::Result<()> {
         let (state, place) = match (row.protected, row.protection_key) {
             (false, _) => ("exposed", row.place.clone()),
             (true, None) => ("protected", row.place.clone()),
+            (true, Some(0)) => ("protected", format!("{} (closed)", row.place)),
             (true, Some(key)) => ("protected", format!("{} (key {key})", row.place)),
         };
         let copies = row.copies.to_string();

@@ -59,7 +59,7 @@ bool mask_mend(struct signal_frame *frame, bool writes);
 void mask_step_end(struct signal_frame *frame);
 
 static inline bool mask_keys_open(uint32_t keys, enum domain domain) {
-    return !(keys >> 2 * sealed.keys[domain] & 3);
+    return sealed.uses_permissions ? keys > domain : !(keys >> 2 * sealed.keys[domain] & 3);
 }
 
 // variables.c

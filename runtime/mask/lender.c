@@ -86,7 +86,7 @@ long lender_finish(struct lender *lender, long result, size_t filled) {
         // A read that gets little must not pay for all the pages that it asked for.
         explicit_bzero(loan->bytes, loan->use == FILLED && loan->is_mapping ? written : loan->size);
         if (loan->is_mapping)
-            KERNEL(munmap, loan->bytes - PAGE, PAGE + loan->size);
+            pages_unmap(loan->bytes - PAGE, PAGE + loan->size);
     }
     errno = error;
     return translated;

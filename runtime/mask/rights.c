@@ -9,9 +9,14 @@ enum domain mask_domain_of(uintptr_t address) {
 }
 
 bool mask_is_open(enum domain domain) {
+    if (sealed.uses_permissions)
+        return mask_keys_open(thread.held, domain);
+    // Before start-up, nothing says that the processor has the instruction.
+    if (!sealed.key_bits)
+        return false;
     uint32_t keys;
     __asm__ volatile("rdpkru" : "=a"(keys) : "c"(0) : "edx");
-    return sealed.key_bits && mask_keys_open(keys, domain);
+    return mask_keys_open(keys, domain);
 }
 
 char *mask_open_alias(const void *address) {

@@ -126,8 +126,8 @@ void variables_drop(const struct masked_file *file) {
             range->home.start > file->copies.start)
             continue;
         range->home.size = 0;
-        KERNEL(munmap, range->shares, size + PAGE);
-        KERNEL(munmap, range->shares + STRIPE, size + 2UL * PAGE);
+        pages_unmap(range->shares, size + PAGE);
+        pages_unmap(range->shares + STRIPE, size + 2UL * PAGE);
     }
 }
 

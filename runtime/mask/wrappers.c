@@ -1,4 +1,5 @@
 // Makes a wrapper of each line of `shapes.h`. With no alias, it goes straight on to the C library.
+#include "../permissions.h"
 #include "../signals.h"
 #include "../system_entries.h"
 #include "loans.h"
@@ -53,6 +54,8 @@ struct wrapped {
 };
 
 static any_function *next_of(struct wrapped *wrapped) {
+    if (!wrapped->next && permissions_may_serve() && !strcmp(wrapped->name, "mprotect"))
+        wrapped->next = (void *)follow_mprotect;
     if (!wrapped->next)
         wrapped->next = dlsym(wrapped->is_exported ? RTLD_NEXT : RTLD_DEFAULT, wrapped->name)
                             ?: dlvsym(RTLD_NEXT, wrapped->name, OLDEST_VERSION);
@@ -91,6 +94,7 @@ static inline __attribute__((always_inline)) bool may_be_masked(const struct sha
 EXPORTED(DEFINE_EXPORTED)
 UNEXPORTED(DEFINE_UNEXPORTED)
 BEHIND_RUNTIME(DEFINE_UNEXPORTED)
+EXPORT_AS(harden_mprotect, wrap_mprotect)
 
 // The word shares its mask with its neighbour, so it cannot stay plain as a lock does.
 #define DEFINE_ONCE(name)                                                                          \

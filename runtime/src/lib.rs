@@ -7,6 +7,11 @@ pub mod tables;
 /// The runtime as built, without tables.
 pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libharden-rt.so"));
 
+/// That and the masked one, for outputs that use page permissions where they get no keys.
+pub const FALLBACK_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fallback.so"));
+pub const MASKED_FALLBACK_LIBRARY: &[u8] =
+    include_bytes!(concat!(env!("OUT_DIR"), "/masked-fallback.so"));
+
 pub const SONAME: &str = "libharden-rt.so";
 
 /// The C library's allocator, and what a library of the domain calls in its place.
@@ -22,6 +27,14 @@ pub const ALLOCATOR: &[(&str, &str)] = &[
 
 /// Likewise for mappings.
 pub const MAPPINGS: &[(&str, &str)] = &[("mmap", "harden_mmap"), ("mmap64", "harden_mmap")];
+
+/// Likewise in an output that may run without keys. A program finds these under their own names,
+/// but a library may be loaded after the C library.
+pub const MAPPING_CHANGES: &[(&str, &str)] = &[
+    ("munmap", "harden_munmap"),
+    ("mprotect", "harden_mprotect"),
+    ("mremap", "harden_mremap"),
+];
 
 /// Likewise for streams, whose buffers the C library would allocate.
 pub const STREAMS: &[(&str, &str)] = &[
@@ -70,6 +83,8 @@ pub const LINK_KEY_BITS: u64 = 16;
 pub const LINK_OTHER_BITS: u64 = 20;
 pub const LINK_STATES: u64 = 24;
 pub const LINK_OWN_GATE: u64 = 40;
+/// In an output that may run without keys: for each level, a function that opens just its domains.
+pub const LINK_SETTERS: u64 = 48;
 /// A `level_offset` that leads to a high byte of the thread pointer, which is no level. With it, the
 /// stubs of a file that is not yet connected to the runtime lead straight to their functions.
 pub const UNLINKED_LEVEL_OFFSET: u64 = 5;

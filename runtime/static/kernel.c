@@ -30,7 +30,6 @@ WRAPPER(void *, mmap, (void *at, size_t size, int access, int flags, int file, o
         size, access, flags, file, offset)
 WRAPPER(int, munmap, (void *at, size_t size), at, size)
 WRAPPER(int, mprotect, (void *at, size_t size, int access), at, size, access)
-WRAPPER(int, pkey_mprotect, (void *at, size_t size, int access, int key), at, size, access, key)
 WRAPPER(int, madvise, (void *at, size_t size, int advice), at, size, advice)
 WRAPPER(int, mlock2, (const void *at, size_t size, unsigned flags), at, size, flags)
 WRAPPER(int, getrlimit, (__rlimit_resource_t kind, struct rlimit *limit), kind, limit)

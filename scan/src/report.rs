@@ -147,7 +147,8 @@ fn locate<'a>(
                 length: copy.range.len(),
             };
             let key = region.protection_key;
-            record(&copy, region.name.as_str(), Some(key), key != 0, location);
+            let protected = key != 0 || region.closed;
+            record(&copy, region.name.as_str(), Some(key), protected, location);
         }
     }
     for thread in &snapshot.threads {

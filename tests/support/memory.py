@@ -28,13 +28,25 @@ class Mapping:
     name: str
     resident: int
     key: int
+    closed: bool
 
 
 def mappings(pid: int) -> list[Mapping]:
-    entry = r"^(\w+)-(\w+) .(.).. \S+ \S+ \d+ *([^\n]*)$.*?^Rss: +(\d+).*?^ProtectionKey: +(\d+)"
+    entry = r"^(\w+)-(\w+) (...). \S+ \S+ \d+ *([^\n]*)$.*?^Rss: +(\d+).*?"
+    # A machine without keys leaves out their line.
+    entry += r"^(?:ProtectionKey: +(\d+)|VmFlags)"
+    found = re.findall(entry, proc_file(pid, "smaps"), re.M | re.S)
     return [
-        Mapping(int(start, 16), int(end, 16), w == "w", Path(name).name, int(rss) << 10, int(key))
-        for start, end, w, name, rss, key in re.findall(entry, proc_file(pid, "smaps"), re.M | re.S)
+        Mapping(
+            int(start, 16),
+            int(end, 16),
+            "w" in access,
+            Path(name).name,
+            int(rss) << 10,
+            int(key or 0),
+            access == "---",
+        )
+        for start, end, access, name, rss, key in found
     ]
 
 

@@ -17,7 +17,7 @@ History = tuple[bytes, ...]
 
 
 class Observer:
-    """Takes snapshots of all writable memory. A page that was not yet touched holds zeros."""
+    """Takes snapshots of writable and closed memory. An untouched page holds zeros."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -37,7 +37,7 @@ class Observer:
     def _find_pages(self) -> None:
         with Path(f"/proc/{self._pid}/pagemap").open("rb", buffering=0) as file:
             for part in memory.mappings(self._pid):
-                if part.writable and part.resident:
+                if (part.writable or part.closed) and part.resident:
                     first, end = part.start // PAGE, part.end // PAGE
                     flags = os.pread(file.fileno(), 8 * (end - first), 8 * first)[7::8]
                     pages = {part.start + PAGE * each.start() for each in IN_USE.finditer(flags)}

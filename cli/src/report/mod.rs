@@ -44,6 +44,9 @@ pub struct Report {
     models: Vec<String>,
     /// `abort` or `log`.
     on_violation: String,
+    /// `mprotect`, if the output can run without protection keys.
+    #[serde(default)]
+    fallback: Option<String>,
     #[serde(flatten)]
     domains: Domains,
     libraries: Vec<Library>,
@@ -216,6 +219,7 @@ impl Report {
             domain: target.domain().to_owned(),
             models: target.models.iter().map(|m| m.name.clone()).collect(),
             on_violation: "abort".to_owned(),
+            fallback: None,
             domains: Domains::new(analysis, &files),
             libraries: members
                 .map(|(i, member)| Library::new(analysis, i, member))
@@ -232,7 +236,12 @@ impl Report {
         }
     }
 
-    pub fn of_outputs(analysis: &Analysis, outputs: &[Output], log: Option<&Path>) -> Self {
+    pub fn of_outputs(
+        analysis: &Analysis,
+        outputs: &[Output],
+        log: Option<&Path>,
+        falls_back: bool,
+    ) -> Self {
         let input = analysis.target.input.path().file_name().unwrap_or_default();
         let removed = outputs.iter().flat_map(|output| {
             output.fixes.iter().map(|fix| Removed {
@@ -245,6 +254,7 @@ impl Report {
         });
         let mut report = Self {
             kind: "output".to_owned(),
+            fallback: falls_back.then(|| "mprotect".to_owned()),
             removed_sequences: removed.collect(),
             files: outputs.iter().map(crate::bundle::Written::of).collect(),
             ..Self::of_plan(analysis)

@@ -9,6 +9,9 @@ use harden_elf::printable;
 
 use super::{Allocation, Library, Masking, Report, Table};
 
+const FALLBACK: &str = "Without protection keys it uses page permissions: while any thread is \
+                        inside a domain, that domain is open to all threads";
+
 impl Report {
     pub fn warning_lines(&self) -> impl Iterator<Item = String> {
         self.warnings.iter().map(|warning| {
@@ -39,6 +42,9 @@ impl Report {
         if let Some(mask) = &self.mask {
             writeln!(out, "{}", mask.summary())?;
         }
+        if self.fallback.is_some() {
+            writeln!(out, "{FALLBACK}")?;
+        }
         if self.libraries.is_empty() {
             return Ok(());
         }
@@ -68,8 +74,9 @@ impl Report {
         };
         printable(&match self.kind.as_str() {
             "output" => format!(
-                "Hardened from {} by harden {harden_version}, with {means}.",
-                input.path
+                "Hardened from {} by harden {harden_version}, with {means}.{}",
+                input.path,
+                (self.fallback.as_ref()).map_or(String::new(), |_| format!(" {FALLBACK}."))
             ),
             _ => format!("{} would be protected with {means}.", input.path),
         })

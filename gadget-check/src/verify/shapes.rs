@@ -115,6 +115,16 @@ pub const INSETS: &[Inset] = &[
         code: &own_gate("jnbe {end}"),
         clobbers: &[],
     },
+    // One end of a gate around instructions, in an output that may run without keys.
+    Inset {
+        code: &[
+            "mov rax, qword ptr [{level_offset}]",
+            "cmp byte ptr fs:[rax], {level}",
+            "jnz {end}",
+            "call qword ptr [{setter}]",
+        ],
+        clobbers: &["rax", "rcx", "rdx", "flags"],
+    },
     // One end of a gate around instructions. Its WRPKRU is checked as every other is.
     Inset {
         code: &[

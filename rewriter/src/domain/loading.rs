@@ -6,13 +6,23 @@
 
 use anyhow::Result;
 use harden_analysis::{Plan, Target};
-use harden_elf::{Editor, Image};
+use harden_elf::{Editor, Image, abi};
 use harden_runtime::SONAME;
 
+use super::Settings;
+use super::library::rename_imports;
+
 /// An editor for a file that will lie in another folder than its original.
-pub fn open(image: &Image) -> Result<Editor<'_>> {
+pub fn open<'a>(image: &'a Image, settings: &Settings) -> Result<Editor<'a>> {
     let mut editor = Editor::new(image)?;
     editor.keep_origin_paths(&harden_elf::origin(image))?;
+    // The runtime changes the permissions of pages by their address, so it must see them go. ld.so
+    // would unmap a file's secret variables unseen.
+    if settings.falls_back {
+        let flags = image.dynamic(abi::DT_FLAGS_1).unwrap_or(0) | u64::from(abi::DF_1_NODELETE);
+        editor.set_dynamic(abi::DT_FLAGS_1, flags)?;
+        rename_imports(&mut editor, image, harden_runtime::MAPPING_CHANGES)?;
+    }
     Ok(editor)
 }
 

@@ -42,6 +42,7 @@ pub struct Output {
 struct Moves<'a> {
     links: Vaddr,
     runs: &'a [Run],
+    falls_back: bool,
     /// Functions, each with the word for its gate.
     entries: BTreeMap<Vaddr, u32>,
     stubs: mask::Stubs,
@@ -68,7 +69,7 @@ fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -
     }
     if !moves.runs.is_empty() {
         let bytes;
-        (bytes, gates) = runs::add(&edited, moves.runs, moves.links)?;
+        (bytes, gates) = runs::add(&edited, moves.runs, moves.links, moves.falls_back)?;
         edited = Image::parse(original.path(), bytes)?;
     }
     let (mut bytes, mut summary) = (clean(&edited, &gates)?, None);
@@ -111,6 +112,8 @@ pub struct Settings<'a> {
     pub folder: &'a str,
     /// Where violations are logged in place of ending the process: absolute, or from that folder.
     pub log: Option<&'a Path>,
+    /// Page permissions stand in for protection keys where the output gets none.
+    pub falls_back: bool,
 }
 
 pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<Output>> {
@@ -123,7 +126,7 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
     let mut gates = Vec::new();
     for (index, member) in target.members.iter().enumerate() {
         let image = &member.image;
-        let mut editor = loading::open(image)?;
+        let mut editor = loading::open(image, settings)?;
         let mut moves = Moves::default();
         stubs.push(library::enclose(
             &mut editor,
@@ -135,6 +138,7 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
         )?);
         let placed = variables::apply(&mut editor, image, &plan.members[index].variables)?;
         moves.mask = mask_request(plan, index, &placed);
+        moves.falls_back = settings.falls_back;
         editor.add_version_note(&harden_runtime::note(plan_id, index + 1, moves.links.0))?;
         let is_input = input_index == Some(index);
         if is_input {
@@ -162,6 +166,6 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
             settings,
         )?]);
     }
-    outputs.push(runtime::with_tables(target, plan, &tables, plan_id)?);
+    outputs.push(runtime::with_tables(target, plan, &tables, settings)?);
     Ok(outputs)
 }

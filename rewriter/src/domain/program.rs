@@ -60,9 +60,10 @@ pub fn rewrite(
     let files = others.map(|file| (&file.image, Some(file.name.as_str())));
     let files = [(&target.input, None)].into_iter().chain(files);
     let rewrite_one = |((image, name), index): ((&Image, Option<&str>), usize)| {
-        let mut editor = loading::open(image)?;
-        let (moves, placed) = add_gates(&mut editor, image, plan, index, table)
+        let mut editor = loading::open(image, settings)?;
+        let (mut moves, placed) = add_gates(&mut editor, image, plan, index, table)
             .with_context(|| shown(image.path()))?;
+        moves.falls_back = settings.falls_back;
         let note = harden_runtime::note(settings.plan_id, index + 1, moves.links.0);
         editor.add_version_note(&note)?;
         match name {

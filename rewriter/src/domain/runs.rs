@@ -18,6 +18,8 @@
 //!     ud2
 //! 1:
 //! ```
+//!
+//! If the output may run without keys, all after the `jne` is `call [links.setter]`.
 
 use anyhow::{Result, anyhow};
 use harden_analysis::plan::{Moment, Run};
@@ -27,7 +29,7 @@ use harden_cfg::Cfg;
 use harden_elf::{Image, Vaddr};
 use harden_runtime::{
     LEVEL_CONNECTION, LEVEL_LONG_TERM, LINK_KEY_BITS, LINK_LEVEL_OFFSET, LINK_OTHER_BITS,
-    LINK_STATES,
+    LINK_SETTERS, LINK_STATES,
 };
 use iced_x86::Register;
 
@@ -38,13 +40,26 @@ use crate::mover::{Mover, Stub, instructions_over};
 const WRPKRU: [u8; 3] = [0x0f, 0x01, 0xef];
 /// From the end of the `jne` to the end of the listing.
 const SKIPPED: u8 = 36;
+const CALL_SIZE: u8 = 6;
 
-fn emit_change(stub: &mut Stub, links: Vaddr, level: u8, wanted: u8) -> Option<()> {
+#[derive(Clone, Copy)]
+struct Links {
+    start: Vaddr,
+    falls_back: bool,
+}
+
+type Line<'a> = (&'a [u8], Option<u64>);
+
+fn emit_change(stub: &mut Stub, links: Links, level: u8, wanted: u8) -> Option<()> {
     let state = Some(LINK_STATES + 4 * u64::from(wanted));
-    let listing: [(&[u8], Option<u64>); 12] = [
+    let skipped = if links.falls_back { CALL_SIZE } else { SKIPPED };
+    let test: [Line; 3] = [
         (&[0x48, 0x8b, 0x05], Some(LINK_LEVEL_OFFSET)),
         (&[0x64, 0x80, 0x38, level], None),
-        (&[0x75, SKIPPED], None),
+        (&[0x75, skipped], None),
+    ];
+    let call: &[Line] = &[(&[0xff, 0x15], Some(LINK_SETTERS + 8 * u64::from(wanted)))];
+    let inline: &[Line] = &[
         (&[0x31, 0xc9], None),
         (&[0x0f, 0x01, 0xee], None),
         (&[0x23, 0x05], Some(LINK_OTHER_BITS)),
@@ -55,9 +70,10 @@ fn emit_change(stub: &mut Stub, links: Vaddr, level: u8, wanted: u8) -> Option<(
         (&[0x74, 0x02], None),
         (&[0x0f, 0x0b], None),
     ];
-    for (opcode, link) in listing {
+    let change = if links.falls_back { call } else { inline };
+    for &(opcode, link) in test.iter().chain(change) {
         let bytes = match link {
-            Some(offset) => relative(stub.end(), opcode, links + offset).ok()?,
+            Some(offset) => relative(stub.end(), opcode, links.start + offset).ok()?,
             None => opcode.to_vec(),
         };
         stub.emit_unchecked(&bytes);
@@ -66,7 +82,7 @@ fn emit_change(stub: &mut Stub, links: Vaddr, level: u8, wanted: u8) -> Option<(
 }
 
 /// One run may end where the next starts, so closing comes first.
-fn emit_moment(stub: &mut Stub, runs: &[Run], links: Vaddr, moment: Moment) -> Option<()> {
+fn emit_moment(stub: &mut Stub, runs: &[Run], links: Links, moment: Moment) -> Option<()> {
     let level_of = |run: &Run| match run.domain {
         Domain::Connection => LEVEL_CONNECTION,
         Domain::LongTerm => LEVEL_LONG_TERM,
@@ -87,7 +103,13 @@ fn emit_moment(stub: &mut Stub, runs: &[Run], links: Vaddr, moment: Moment) -> O
 }
 
 /// Returns the new file, and the address of each WRPKRU that it was given.
-pub fn add(image: &Image, runs: &[Run], links: Vaddr) -> Result<(Vec<u8>, Vec<Vaddr>)> {
+pub fn add(
+    image: &Image,
+    runs: &[Run],
+    start: Vaddr,
+    falls_back: bool,
+) -> Result<(Vec<u8>, Vec<Vaddr>)> {
+    let links = Links { start, falls_back };
     let cfg = Cfg::recover(image)?;
     let base = Changes::next_stub_base(image)?;
     let before = |stub: &mut Stub, at| emit_moment(stub, runs, links, Moment::Before(at));

@@ -9,7 +9,7 @@ use harden_analysis::{Plan, Target, shown};
 use harden_cfg::FrameBase;
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 use harden_runtime::tables::{self, Edge, Fact, Frame, Gate, Permit, Shortcut, Tables};
-use harden_runtime::{LIBRARY, SONAME, mask};
+use harden_runtime::{FALLBACK_LIBRARY, LIBRARY, MASKED_FALLBACK_LIBRARY, SONAME, mask};
 
 use super::library::Stubs;
 use super::variables::Placed;
@@ -151,11 +151,21 @@ pub fn tables(
 }
 
 /// The last pass is left out: the runtime's gates are WRPKRU instructions, and tables are not code.
-pub fn with_tables(target: &Target, plan: &Plan, tables: &Tables, plan_id: &str) -> Result<Output> {
-    let library = plan.mask.map_or(LIBRARY, |_| mask::LIBRARY);
+pub fn with_tables(
+    target: &Target,
+    plan: &Plan,
+    tables: &Tables,
+    settings: &Settings,
+) -> Result<Output> {
+    let library = match (plan.mask, settings.falls_back) {
+        (None, false) => LIBRARY,
+        (None, true) => FALLBACK_LIBRARY,
+        (Some(_), false) => mask::LIBRARY,
+        (Some(_), true) => MASKED_FALLBACK_LIBRARY,
+    };
     Ok(Output {
         name: Some(SONAME.to_owned()),
-        bytes: add_tables(library, &target.input, tables, plan_id)?.0,
+        bytes: add_tables(library, &target.input, tables, settings.plan_id)?.0,
         fixes: Vec::new(),
         mask: None,
     })

@@ -1,4 +1,4 @@
-//! Copies the readable memory of a paused process.
+//! Copies the readable and the closed memory of a paused process.
 //!
 //! `/proc/PID/mem` ignores protection keys and `MADV_DONTDUMP`, so it shows protected memory too.
 
@@ -27,6 +27,8 @@ pub struct Mapping {
     touched: bool,
     /// Device or kernel pages, which cannot be read from outside.
     device: bool,
+    /// It has no permissions and is left out of core dumps, as a closed domain without keys is.
+    closed: bool,
     pub protection_key: u8,
 }
 
@@ -35,6 +37,7 @@ pub struct Region {
     pub address: u64,
     pub name: String,
     pub protection_key: u8,
+    pub closed: bool,
     pub bytes: Vec<u8>,
 }
 
@@ -68,7 +71,11 @@ fn parse_smaps(text: &str) -> Option<Vec<Mapping>> {
                 mapping.touched |= values.next()? != "0";
             }
             "ProtectionKey" => mapping.protection_key = values.next()?.parse().ok()?,
-            "VmFlags" => mapping.device = values.any(|flag| flag == "io" || flag == "pf"),
+            "VmFlags" => {
+                let has = |flag| values.clone().any(|one| one == flag);
+                mapping.device = has("io") || has("pf");
+                mapping.closed = has("dd") && !["rd", "wr", "ex"].into_iter().any(has);
+            }
             _ => {}
         }
     }
@@ -99,7 +106,7 @@ pub fn read(tid: i32, mappings: &[Mapping], warnings: &mut Vec<String>) -> io::R
     let mut regions = Vec::new();
     for mapping in mappings
         .iter()
-        .filter(|mapping| mapping.readable && !mapping.device)
+        .filter(|mapping| (mapping.readable || mapping.closed) && !mapping.device)
     {
         if mapping.is_shared_memory() {
             if mapping.range.end - mapping.range.start <= MAX_SHARED_BYTES
@@ -139,6 +146,7 @@ fn read_region(memory: &File, mapping: &Mapping, range: Range<u64>) -> io::Resul
         address: range.start,
         name: mapping.name.clone(),
         protection_key: mapping.protection_key,
+        closed: mapping.closed,
         bytes,
     })
 }

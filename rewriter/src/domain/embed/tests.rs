@@ -26,6 +26,7 @@ const SETTINGS: Settings = Settings {
     plan_id: "0123456789abcdef0123456789abcdef",
     folder: "out.libs",
     log: None,
+    falls_back: false,
 };
 
 fn run(folder: &Path, command: &[&str]) -> String {
