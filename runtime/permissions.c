@@ -126,6 +126,7 @@ void permissions_start(void) {
     // This covers the forks that run no handlers.
     madvise(sealed.holders, PAGE, MADV_WIPEONFORK);
     pthread_atfork(NULL, NULL, after_fork_in_child);
+    ranges_start();
     sealed.other_bits = UINT32_MAX;
     sealed.connection = LEVEL_CONNECTION;
     sealed.open = LEVEL_LONG_TERM;

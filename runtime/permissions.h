@@ -43,8 +43,9 @@ struct range {
 bool permissions_add(struct range range);
 
 // ranges.c
-extern struct range ranges[];
+extern struct range *ranges;
 extern size_t range_count;
+void ranges_start(void);
 void ranges_add(struct range range);
 void ranges_remove(uintptr_t start, uintptr_t end);
 // The lowest recorded piece between the addresses. Its end is 0 if there is none.

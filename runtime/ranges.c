@@ -5,13 +5,22 @@
 // two entries then overlap.
 #include "permissions.h"
 
+#include <sys/mman.h>
+
 // As many as a process has mappings by default.
 enum { MOST_RANGES = 1 << 16 };
 
-struct range ranges[MOST_RANGES];
+struct range *ranges;
 size_t range_count;
 
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
+
+void ranges_start(void) {
+    ranges = mmap(NULL, MOST_RANGES * sizeof *ranges, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (ranges == MAP_FAILED)
+        stop_starting("no memory for the list of protected pages; raise `ulimit -v`");
+}
 
 static void insert(struct range range) {
     size_t index = 0;

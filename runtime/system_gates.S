@@ -29,11 +29,11 @@ function checked_wrpkru
     push rax
     .cfi_adjust_cfa_offset 8
     // Where the domains have no keys, the last form leaves every bit as it was given.
-    if_keys 1f
-    jmp 2f
-1:  write_if_at LEVEL_CONNECTION, SEALED_CONNECTION
+    cmp byte ptr [rip + sealed + SEALED_USES_PERMISSIONS], 0
+    jne 1f
+    write_if_at LEVEL_CONNECTION, SEALED_CONNECTION
     write_if_at LEVEL_LONG_TERM, SEALED_OPEN
-2:  write_pkru SEALED_CLOSED
+1:  write_pkru SEALED_CLOSED
 .Ldone:
     pop rax
     .cfi_adjust_cfa_offset -8

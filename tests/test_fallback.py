@@ -32,8 +32,20 @@ def keyless(tmp_path_factory):
 @pytest.fixture(scope="module")
 def toy(hardened, tmp_path_factory):
     folder = tmp_path_factory.mktemp("toy")
+    return Toy(folder, hardened, SOURCES / "runtime/shares.c", options=FALLBACK)
+
+
+@pytest.fixture(scope="module")
+def clearing(hardened, keyless, tmp_path_factory):
+    """Like `pair`, for a library whose gates clear the registers of a result too."""
     settings = "results_fit_rax = true\n"
-    return Toy(folder, hardened, SOURCES / "runtime/shares.c", settings=settings, options=FALLBACK)
+    toy = Toy(tmp_path_factory.mktemp("toy"), hardened, settings=settings, options=FALLBACK)
+
+    def make(name):
+        both = toy.pair(name)
+        return Pair(both.stock, Program(keyless(both.hardened.path), toy.folder))
+
+    return functools.cache(make)
 
 
 @pytest.fixture(scope="module")
@@ -51,21 +63,20 @@ def pair(toy, stock, output, keyless):
     return lambda name, *more: Pair(stock(name), Program(keyless(output(name, *more)), toy.folder))
 
 
-def is_leak(fact):
-    return fact.startswith(("readable", "pieces", "open-", "in-results", "drift"))
+def is_leak(fact, more):
+    return fact.startswith(("readable", "open-", "drift")) or fact in more
 
 
-def assert_differs_only_in_leaks(stock, hardened):
-    leaks = [fact for fact in stock if is_leak(fact)]
+def assert_differs_only_in_leaks(stock, hardened, *more):
+    leaks = [fact for fact in stock if is_leak(fact, more)]
     assert any(stock[fact] for fact in leaks)
     assert hardened == stock | dict.fromkeys(leaks, 0)
 
 
 CASES = {
-    "gates.c": "callbacks registers stack",
+    "gates.c": "callbacks",
     "holding.c": "all-crossing",
     "levels.cc": "nest jump-outside jump-to-hook jump-to-callback throw-outside signals-blocked",
-    "signals.c": "nested simultaneous jumps jumps-back-in",
     "unwinding.cc": "jump-to-coroutine exceptions thread-exits cancellations",
 }
 
@@ -78,8 +89,14 @@ def test_every_way_out_closes_the_domain(pair, name, case):
 
 
 @pytest.mark.parametrize("stack", [{}, {"ALTERNATE": "1"}], ids=["same-stack", "alternate-stack"])
-def test_handlers_see_nothing_of_the_domain(pair, stack):
-    assert_differs_only_in_leaks(*pair("signals.c").facts("storm-with-calls", **stack))
+@pytest.mark.parametrize("case", ["storm-with-calls", "nested", "jumps", "jumps-back-in"])
+def test_handlers_see_nothing_of_the_domain(clearing, case, stack):
+    assert_differs_only_in_leaks(*clearing("signals.c").facts(case, **stack), "pieces")
+
+
+@pytest.mark.parametrize("case", ["registers", "stack"])
+def test_a_call_leaves_no_key_behind(clearing, case):
+    assert_differs_only_in_leaks(*clearing("gates.c").facts(case), "pieces", "in-results")
 
 
 @pytest.mark.parametrize("case", ["arguments", "results", "coroutine", "destructors"])
@@ -114,7 +131,9 @@ def test_a_violation_aborts_with_one_line(pair, place, options):
     assert violations.stock.run("read", PLACE=place).status == 0
     outcome = violations.hardened.run("read", PLACE=place)
     assert (outcome.status, outcome.facts) == (-signal.SIGABRT, {})
-    assert re.fullmatch(f"harden: violation: .* in the {place} of .*\n", outcome.errors)
+    # Masked variables move to a mapping of their own.
+    named = "mappings" if options and place == "globals" else place
+    assert re.fullmatch(f"harden: violation: .* in the {named} of .*\n", outcome.errors)
 
 
 @pytest.mark.parametrize("case", ["crash-outside", "crash-inside"])
@@ -194,10 +213,11 @@ def test_a_programs_own_secrets_are_protected(harden, holders, kind):
     seen = []
     for program in holders:
         with dialogue(program, kind, "key", cwd=folder, **variable) as server:
-            # No workload took the second path, so it is admitted.
-            answers = server.ask("mac a"), server.ask("check")
+            answers = [server.ask("mac a")]
             wait_until_asleep(server.pid)
             found = product.scan(harden, server.pid, folder / "key")
+            # No workload took this path, so it is admitted.
+            answers.append(server.ask("check"))
             leaked = server.ask(f"dump {server.ask('where').split()[0]}")
             seen.append((answers, found.exposed > 0, found.protected > 0, leaked, server.end()[0]))
     assert seen[0][1:] == (True, False, KEY, 0)
@@ -220,7 +240,7 @@ def test_a_mapping_is_followed_through_its_changes(harden, keyless, tmp_path, op
     (tmp_path / "key").write_text(KEY)
     before, after = (run(p, "key", cwd=tmp_path).decode() for p in (stock, keyless(hardened)))
     assert "--" not in before
-    assert after == re.sub(r"^((?!reused|replaced).*) ..$", r"\1 --", before, flags=re.MULTILINE)
+    assert after == re.sub(r"^(\d+ (?!reused|replaced).*) ..$", r"\1 --", before, flags=re.MULTILINE)
 
 
 @pytest.mark.parametrize("where", ["program", "callback", "handler"])

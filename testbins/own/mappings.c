@@ -17,25 +17,25 @@ static void require(int condition) {
         exit(99);
 }
 
-static APART unsigned sum(const unsigned char *key) {
+static APART void print_sum(const unsigned char *key) {
     unsigned total = 0;
     for (int i = 0; i < KEY_SIZE; i++)
         total = total * 31 + key[i];
-    return total;
+    printf("%u ", total);
 }
 
 static APART void load(unsigned char *key, const char *path) {
     require(read(open(path, O_RDONLY), key, KEY_SIZE) == KEY_SIZE);
 }
 
-static APART void show(const char *step, unsigned total, unsigned long place) {
+static APART void show(const char *step, unsigned long place) {
     FILE *maps = fopen("/proc/self/maps", "r");
     char line[4352];
     while (fgets(line, sizeof line, maps)) {
         char *rest;
         unsigned long start = strtoul(line, &rest, 16);
         if (start <= place && place < strtoul(rest + 1, &rest, 16))
-            printf("%s %u %.2s\n", step, total, rest + 1);
+            printf("%s %.2s\n", step, rest + 1);
     }
     fclose(maps);
 }
@@ -50,17 +50,23 @@ int main(int count, char **words) {
     require(count == 2);
     unsigned char *key = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, PRIVATE, -1, 0);
     load(key, words[1]);
-    show("loaded", sum(key), (unsigned long)key);
+    print_sum(key);
+    show("loaded", (unsigned long)key);
     key = mremap(key, PAGE, 64UL * PAGE, MREMAP_MAYMOVE);
     require(key != MAP_FAILED);
-    show("grown", sum(key), (unsigned long)key + 63UL * PAGE);
+    print_sum(key);
+    show("grown", (unsigned long)key + 63UL * PAGE);
     require(mprotect(key, PAGE, PROT_READ) == 0);
-    show("read-only", sum(key), (unsigned long)key);
+    print_sum(key);
+    show("read-only", (unsigned long)key);
     require(munmap(key + PAGE, PAGE) == 0);
     map_ordinary(key + PAGE, MAP_FIXED_NOREPLACE);
-    show("reused", sum(key), (unsigned long)key + PAGE);
+    print_sum(key);
+    show("reused", (unsigned long)key + PAGE);
     map_ordinary(key + 3UL * PAGE, MAP_FIXED);
-    show("replaced", sum(key), (unsigned long)key + 3UL * PAGE);
-    show("between", sum(key), (unsigned long)key + 2UL * PAGE);
+    print_sum(key);
+    show("replaced", (unsigned long)key + 3UL * PAGE);
+    print_sum(key);
+    show("between", (unsigned long)key + 2UL * PAGE);
     return 0;
 }

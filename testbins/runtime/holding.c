@@ -58,7 +58,7 @@ static void one_inside(void) {
 
 static void *sign_often(void *sum) {
     for (int i = 0; i < CALLS; i++)
-        *(uint64_t *)sum += toy_sign(key, i % 8) % 1000;
+        *(uint64_t *)sum += toy_sign(key, 1 + i % 8) % 1000;
     return NULL;
 }
 
