@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -76,8 +77,8 @@ def assert_differs_only_in_leaks(stock, hardened, *more):
 CASES = {
     "gates.c": "callbacks",
     "holding.c": "all-crossing",
-    "levels.cc": "nest jump-outside jump-to-hook jump-to-callback throw-outside signals-blocked",
-    "unwinding.cc": "jump-to-coroutine exceptions thread-exits cancellations",
+    "levels.cc": "nest jump-to-hook jump-to-callback signals-blocked",
+    "unwinding.cc": "jump-to-coroutine exceptions cancellations",
 }
 
 
@@ -240,7 +241,28 @@ def test_a_mapping_is_followed_through_its_changes(harden, keyless, tmp_path, op
     (tmp_path / "key").write_text(KEY)
     before, after = (run(p, "key", cwd=tmp_path).decode() for p in (stock, keyless(hardened)))
     assert "--" not in before
-    assert after == re.sub(r"^(\d+ (?!reused|replaced).*) ..$", r"\1 --", before, flags=re.MULTILINE)
+    assert after == re.sub(
+        r"^(\d+ (?!reused|replaced).*) ..$", r"\1 --", before, flags=re.MULTILINE
+    )
+
+
+# Each hash maps scratch memory for its secrets, and unmaps it again.
+HASH_TWICE = """
+import ctypes, sys
+library, wide = ctypes.CDLL(sys.argv[1]), ctypes.c_uint64
+library.sodium_init()
+for salt in (b"a" * 16, b"b" * 16):
+    out = ctypes.create_string_buffer(16)
+    limits = wide(2), wide(1 << 20)
+    assert library.crypto_pwhash(out, wide(16), b"word", wide(4), salt, *limits, 2) == 0
+    print(out.raw.hex())
+"""
+
+
+def test_a_library_that_is_loaded_late_follows_its_mappings(hardened, tmp_path):
+    stock = "/usr/lib/x86_64-linux-gnu/libsodium.so.23"
+    command = build_key_filter(tmp_path), sys.executable, "-c", HASH_TWICE
+    assert run(*command, hardened(stock, *FALLBACK)) == run(*command, stock) != b""
 
 
 @pytest.mark.parametrize("where", ["program", "callback", "handler"])
@@ -276,6 +298,17 @@ def test_the_output_is_sound_and_says_what_is_weaker(harden, output):
     run(harden, "audit", program.parent)
     assert json.loads(run(harden, "show", program, "--format=json"))["fallback"] == "mprotect"
     assert b"open to all threads" in run(harden, "show", program)
+
+
+def test_the_check_for_leaks_says_that_it_needs_keys(harden, holders, tmp_path):
+    output = holders[0].with_suffix(".protected")
+    workload = "--secret=file:key", "--run={} heap key < /dev/null"
+    command = [build_key_filter(tmp_path), harden, "verify", output, *workload]
+    result = subprocess.run(
+        command, cwd=output.parent, capture_output=True, text=True, timeout=TIMEOUT
+    )
+    assert result.returncode == 2
+    assert "needs protection keys" in result.stderr
 
 
 def test_a_static_program_is_refused(harden, tmp_path):

@@ -35,9 +35,24 @@ struct Writes {
     repeats: u64,
 }
 
+fn has_protection_keys() -> bool {
+    // SAFETY: neither call takes a pointer, and no page carries the key.
+    unsafe {
+        let key = libc::syscall(libc::SYS_pkey_alloc, 0, 0);
+        key >= 0 && libc::syscall(libc::SYS_pkey_free, key) == 0
+    }
+}
+
 /// Hooks and names come from the stock files, whose functions keep their addresses in an output.
 fn load_output(program: Image, loading: &Loading) -> Result<(Target, Hardened)> {
     let (input, bundled, runtime) = bundle::contents(&program)?;
+    // The tracer tells protected memory by its key.
+    ensure!(
+        has_protection_keys(),
+        "{}: checking an output for leaks needs protection keys, and pkey_alloc fails here; check \
+         it on another machine, or leave out --run",
+        shown(program.path())
+    );
     let stock = Image::open(&input.path)
         .ok()
         .filter(|image| digest(image.bytes()) == input.sha256);

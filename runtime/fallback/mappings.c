@@ -79,6 +79,7 @@ EXPORT void *harden_mremap(void *old, size_t old_size, size_t size, int flags, .
     return start;
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name.
 #define SAME(name, function) EXPORT __typeof__(name) name __attribute__((alias(#function)))
 SAME(mmap64, mmap);
 SAME(munmap, harden_munmap);
