@@ -265,10 +265,15 @@ def test_a_library_that_is_loaded_late_follows_its_mappings(hardened, tmp_path):
     assert run(*command, hardened(stock, *FALLBACK)) == run(*command, stock) != b""
 
 
+@pytest.fixture(scope="module")
+def servers(hardened, keyless, tmp_path_factory):
+    output = tmp_path_factory.mktemp("leaky") / "server"
+    stock = build(output, SOURCES / "leaky/server.c", "-lssl", "-lcrypto")
+    return stock, keyless(hardened(stock, *FALLBACK))
+
+
 @pytest.mark.parametrize("where", ["program", "callback", "handler"])
-def test_a_planted_read_of_a_private_key_aborts(hardened, keyless, authority, tmp_path, where):
-    stock = build(tmp_path / "server", SOURCES / "leaky/server.c", "-lssl", "-lcrypto")
-    servers = stock, keyless(hardened(stock, *FALLBACK))
+def test_a_planted_read_of_a_private_key_aborts(servers, authority, where):
     before, after = (attack(s, authority.identity("rsa"), where, "memcpy") for s in servers)
     assert before.disclosed > 0
     assert (after.disclosed, after.status) == (0, -signal.SIGABRT)
