@@ -49,7 +49,10 @@ fn route(gate: &Gate, index: usize) -> Route {
             entry: Vaddr(gate.address),
             level,
         },
-        false => Route::Gate { function: None },
+        false => Route::Gate {
+            function: None,
+            keeps: false,
+        },
     }
 }
 

@@ -19,7 +19,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow};
-use harden_analysis::plan::program::OwnGate;
+use harden_analysis::plan::program::{OwnFile, OwnGate};
 use harden_analysis::shown;
 use harden_cfg::{Branch, BranchKind, Cfg, Target};
 use harden_elf::{Access, Editor, Image, Vaddr};
@@ -115,13 +115,13 @@ fn first_call(image: &Image, cfg: &Cfg, entry: Vaddr) -> Option<Branch> {
 /// Makes the stubs of the `gates` on calls, and leaves those on entries to `moves`.
 pub fn add_to_calls(
     editor: &mut Editor,
-    (image, cfg): (&Image, &Cfg),
+    (image, file): (&Image, &OwnFile),
     gates: &[&OwnGate],
     is_masked: bool,
     table: &mut Vec<Gate>,
     moves: &mut Moves,
 ) -> Result<()> {
-    let links = moves.links;
+    let (links, cfg) = (moves.links, &file.cfg);
     editor.patch(
         links + LINK_LEVEL_OFFSET,
         &UNLINKED_LEVEL_OFFSET.to_le_bytes(),
@@ -164,6 +164,7 @@ pub fn add_to_calls(
         let route = match call.kind {
             OwnKind::Closes | OwnKind::Pool => Route::Gate {
                 function: (!is_slot).then_some(function),
+                keeps: !is_slot && !file.follows_the_abi.contains(&function),
             },
             _ if is_slot => Route::Slot(function),
             _ => Route::Function {
@@ -172,6 +173,9 @@ pub fn add_to_calls(
             },
         };
         moves.stubs.routes.insert(stub, route);
+        if call.kind == OwnKind::Closes && !call.passes_vectors {
+            moves.stubs.without_vectors.insert(stub);
+        }
         moves
             .stubs
             .gated

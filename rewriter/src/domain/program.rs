@@ -34,7 +34,7 @@ fn add_gates<'a>(
     let gates: Vec<&OwnGate> = (program.gates.iter().filter(|g| g.at.member() == index)).collect();
     own::add_to_calls(
         editor,
-        (image, &file.cfg),
+        (image, file),
         &gates,
         plan.mask.is_some(),
         table,

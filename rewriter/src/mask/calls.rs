@@ -20,7 +20,10 @@ const LONG_NOP: [u8; 3] = [0x0f, 0x1f, 0x80];
 
 impl Emitter<'_> {
     fn call_facts(&self) -> CallFacts {
-        self.source.flow.call(self.step().at())
+        let mut facts = self.source.flow.call(self.step().at());
+        let target = Vaddr(self.step().instruction.near_branch_target());
+        facts.vectors &= !self.source.stubs.without_vectors.contains(&target);
+        facts
     }
 
     /// Puts the target of an indirect branch in `to`, unless it is in a register already.
@@ -82,7 +85,11 @@ impl Emitter<'_> {
         for dead in members(!u32::from(live.general) & (1 << RAX | 1 << RDX)) {
             emit!(self, Code::Mov_r32_imm32, general(dead, 4), 0);
         }
-        for dead in members(!live_vectors(live) & 0b11).map(xmm) {
+        let needed = match self.source.stubs.without_vectors.contains(&stub) {
+            true => live_vectors(live) & live_vectors(self.step().after),
+            false => live_vectors(live),
+        };
+        for dead in members(!needed & 0b11).map(xmm) {
             emit!(self, vector_xor(16, 0), dead, dead, dead);
         }
         self.call_through(mask::LINK_CALL_KEEPING)?;

@@ -13,8 +13,12 @@ pub enum Route {
     Function { entry: Vaddr, level: u8 },
     /// It goes on through this slot.
     Slot(Vaddr),
-    /// Its gate has work to do. With a `function` of the file, callers may count on any register.
-    Gate { function: Option<Vaddr> },
+    /// Its gate has work to do, and then calls a `function` of the file or something else. With
+    /// `keeps`, callers may count on any register.
+    Gate {
+        function: Option<Vaddr>,
+        keeps: bool,
+    },
 }
 
 /// The stubs of a file, which get no copies.
@@ -24,6 +28,8 @@ pub struct Stubs {
     pub code: Vec<Range<Vaddr>>,
     /// The functions that gates call, for callers in any file.
     pub gated: Vec<Vaddr>,
+    /// The stubs whose callee takes no argument in a vector register.
+    pub without_vectors: HashSet<Vaddr>,
 }
 
 /// How a copy makes a call.
@@ -56,7 +62,7 @@ impl Stubs {
         match (self.routes.get(&target), cfg.plt_entry_at(target)) {
             (Some(&Route::Function { entry, level: 0 }), _) => self.call(cfg, entry),
             (Some(&Route::Slot(slot)), _) => Call::Slot(slot),
-            (Some(Route::Gate { function: Some(_) }), _) => Call::KeepingStub(target),
+            (Some(Route::Gate { keeps: true, .. }), _) => Call::KeepingStub(target),
             (Some(_), _) => Call::Stub(target),
             (None, Some(entry)) => Call::Slot(entry.slot),
             (None, None) => Call::Copy(target),
@@ -81,6 +87,7 @@ impl<'a> Source<'a> {
                     Some(
                         &(Route::Gate {
                             function: Some(entry),
+                            ..
                         }
                         | Route::Function { entry, .. }),
                     ),

@@ -26,7 +26,7 @@ pub struct OwnFile {
     pub sha256: String,
     /// The program opens it with `dlopen`.
     pub is_opened: bool,
-    pub(super) follows_the_abi: HashSet<Vaddr>,
+    pub follows_the_abi: HashSet<Vaddr>,
     /// The functions of a static C library that the runtime or the planner knows.
     linked: HashMap<Vaddr, Callee>,
     /// Others of those, which are own code and still do such work.
