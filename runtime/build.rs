@@ -19,7 +19,26 @@ fn link(library: &str, objects: &[&str]) {
     run(&mut command, COMPILER);
 }
 
+/// The C library for developers, shared and static.
+fn build_groups() {
+    let needs = "a C compiler, binutils and the C library's headers";
+    // Threads run its code when they exit, so it must never be unloaded.
+    let linking = "-Wl,-soname,libharden.so.1,--version-script=groups/exports.map,\
+                   -z,now,-z,relro,-z,nodelete,-z,defs";
+    let mut shared = compile("groups", "libharden.so.1");
+    run(shared.args(["-shared", linking]), needs);
+    // One object, so that its inner names cannot clash with a program's.
+    run(compile("groups", "groups.o").arg("-r"), needs);
+    let tool = |name, arguments: &[&str]| {
+        let mut command = Command::new(name);
+        run(command.args(arguments).current_dir(out_dir()), needs)
+    };
+    tool("objcopy", &["--localize-hidden", "groups.o"]);
+    tool("ar", &["rcsD", "libharden.a", "groups.o"]);
+}
+
 fn main() {
+    build_groups();
     let mut masked = compile("mask", "masked.o");
     masked.args(sources("."));
     for mut object in [

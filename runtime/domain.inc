@@ -1,19 +1,14 @@
 // Macros for the code that opens and closes the domains.
+#include "checked_write.inc"
 #include "layout.h"
 #include "mask/layout.h"
 
 // Writes eax, with the domains' bits of a level's state: CLOSED, CONNECTION or OPEN. The program may
-// use other keys itself, so their bits stay. Whoever jumps straight to the WRPKRU with another value
-// gets no further than the UD2; `gadget-check` knows a gate by those five instructions.
+// use other keys itself, so their bits stay.
 .macro write_pkru state
     and eax, [rip + sealed + SEALED_OTHER_BITS]
     or eax, [rip + sealed + \state]
-    wrpkru
-    and eax, [rip + sealed + SEALED_KEY_BITS]
-    cmp eax, [rip + sealed + \state]
-    je .Lwritten\@
-    ud2
-.Lwritten\@:
+    checked_write sealed+SEALED_KEY_BITS, sealed+\state
 .endm
 
 .macro if_keys label

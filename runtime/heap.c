@@ -3,6 +3,7 @@
 // link and a mark. After the heaps comes a reservation of the same size, for what `heap_lend`
 // copies.
 #include "heap.h"
+#include "size_classes.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -12,8 +13,6 @@
 enum {
     SLOT = 128 << 10,
     LARGEST_SMALL = 32 << 10,
-    STEPS = 8, // Size classes per doubling.
-    GRAIN = 16,
     MOST_CHUNK_SLOTS = 64, // Chunks grow, so that a big heap needs few mappings.
     CACHED_BYTES = 64 << 10,
     SHARE_OF_ADDRESS_LIMIT = 8,
@@ -54,20 +53,6 @@ static char *start_of(enum domain domain) {
 #define RECORDS ((struct records *)start_of(domain))
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-
-static unsigned class_for(size_t size) {
-    size_t grains = size ? (size - 1) / GRAIN : 0;
-    if (grains < STEPS)
-        return grains;
-    unsigned shift = 60 - __builtin_clzl(grains);
-    return shift * STEPS + (grains >> shift);
-}
-
-static size_t class_size(unsigned class) {
-    if (class < STEPS)
-        return (size_t)(class + 1) * GRAIN;
-    return (size_t)(class % STEPS + STEPS + 1) * GRAIN << (class / STEPS - 1);
-}
 
 static struct slot *slot_of(const void *object) {
     enum domain domain = heap_domain_of(object);

@@ -16,6 +16,7 @@ mod replace;
 mod report;
 mod review;
 mod scan;
+mod sdk;
 mod show;
 mod trace;
 mod unbundled;
@@ -75,6 +76,8 @@ enum Command {
     Verify(verify::Args),
     /// Count copies of a known secret in a running process
     Scan(scan::Args),
+    /// Write the C library for page groups, with its header and its pkg-config file
+    Sdk(sdk::Args),
 }
 
 fn main() -> ExitCode {
@@ -90,6 +93,7 @@ fn main() -> ExitCode {
         (Some(Command::Degadget(args)), None) => degadget::run(args, cli.format, &progress),
         (Some(Command::Verify(args)), None) => verify::run(args, cli.format, &progress),
         (Some(Command::Scan(args)), None) => scan::run(args, cli.format),
+        (Some(Command::Sdk(args)), None) => sdk::run(args, cli.format),
         (None, Some(args)) => protect::run(args, cli.format, &progress),
         _ => Err(anyhow::anyhow!(
             "give either INPUT -o OUTPUT or a command; see `harden --help`"

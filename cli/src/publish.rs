@@ -57,7 +57,7 @@ pub fn staging_folder(parent: &Path, output: &Path) -> Result<tempfile::TempDir>
 }
 
 /// Afterwards each path holds what the other held, which for `placed` may be nothing.
-fn exchange(staged: &Path, placed: &Path) -> io::Result<()> {
+pub fn exchange(staged: &Path, placed: &Path) -> io::Result<()> {
     if !placed.exists() {
         return fs::rename(staged, placed);
     }

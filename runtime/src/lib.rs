@@ -1,6 +1,7 @@
 //! What runs inside a hardened process, and the tables that it reads.
 
 pub mod embedded;
+pub mod groups;
 pub mod mask;
 pub mod tables;
 
