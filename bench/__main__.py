@@ -8,7 +8,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import audit, cpu, exposure, fallback, filters, footprint, masking, speed, table, tracing
+from bench import (
+    audit,
+    cpu,
+    exposure,
+    fallback,
+    filters,
+    footprint,
+    groups,
+    masking,
+    speed,
+    table,
+    tracing,
+)
 from bench.servers import ApacheTestbed, Testbed, with_own_libraries
 from tests.support import product
 from tests.support.apache import APACHE, WITH_SSL
@@ -19,7 +31,8 @@ from tests.support.processes import SetupError
 
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
-SCENARIOS += ["apache", *filters.FILTERS, "tracing", "masking", "masking-nginx", "fallback"]
+SCENARIOS += ["apache", *filters.FILTERS, "tracing", "groups"]
+SCENARIOS += ["masking", "masking-nginx", "fallback"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -212,6 +225,10 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
             results = filters.measure(program, folder / name, arguments.pairs, same=arguments.aa)
             for title, each in results.items():
                 rows.append(table.cpu_row(f"{name}, {title}", each, program.limit))
+    if "groups" in arguments.scenarios:
+        progress("measuring: page groups")
+        for use, cost in groups.measure(product.find_harden(), folder / "groups", arguments.pairs):
+            rows.append(table.cpu_row(f"groups, {use.title}", cost, use.limit))
     if "speed" in arguments.scenarios:
         rows += measure_speed(arguments, folder)
     for scenario in tracing.SCENARIOS if "tracing" in arguments.scenarios else []:

@@ -125,7 +125,7 @@ for group; do
         packages python3 openssl
         nginx
         ;;
-    bench) packages apache2-bin ccrypt libmbedtls-dev libsodium-dev libwolfssl-dev time wrk ;;
+    bench) packages apache2-bin ccrypt libmbedtls-dev libsodium-dev libwolfssl-dev pkgconf time wrk ;;
     test)
         packages clang-14 curl elfutils gdb git qemu-user
         packages gpg gpg-agent libcrypt-dev libgcrypt20-dev libsodium-dev minisign perl
