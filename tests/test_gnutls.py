@@ -86,11 +86,15 @@ def test_the_client_exposes_no_secret(
     assert len({row["secret"] for row in protected.rows}) > 1
 
 
+# GMP's assembly has no unwind entries, and jumps to labels through registers.
+@pytest.mark.parametrize("options", [(), ("--mask",)], ids=["gated", "masked"])
 @pytest.mark.parametrize("algorithm", ["rsa", "ecdsa", "ed25519"])
-def test_certtool_hands_out_keys_and_certificates(hardened, protection_keys, tmp_path, algorithm):
+def test_certtool_hands_out_keys_and_certificates(
+    hardened, protection_keys, tmp_path, algorithm, options
+):
     key, template = tmp_path / "key", tmp_path / "template"
     template.write_text("cn = throw-away\nexpiration_days = 2\n")
-    certtool = hardened(CERTTOOL)
+    certtool = hardened(CERTTOOL, *options)
     key.write_bytes(run(certtool, "--generate-privkey", "--key-type", algorithm))
     assert run(certtool, "-k", "--infile", key) == run(CERTTOOL, "-k", "--infile", key)
     made = run(certtool, "--generate-self-signed", "--load-privkey", key, "--template", template)

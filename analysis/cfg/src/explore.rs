@@ -321,7 +321,13 @@ impl Explorer<'_> {
                 && self.layout.described_range(address).is_none()
                 && self.looks_like_function(address)
             {
-                self.add_entry(address, Evidence::Pointer);
+                match uses
+                    .iter()
+                    .all(|&(_, by)| by.is_some_and(|by| self.is_jumped_to(address, by)))
+                {
+                    true => self.enter_indirectly(address),
+                    false => self.add_entry(address, Evidence::Pointer),
+                }
                 self.descend();
                 progressed = true;
             }

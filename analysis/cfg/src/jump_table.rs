@@ -68,6 +68,18 @@ impl Explorer<'_> {
         candidates.pop().filter(|_| candidates.is_empty())
     }
 
+    /// Whether the load at `by` takes a label of its own function, for a jump there to go to. Only a
+    /// register that a callee must keep tells that from a tail call.
+    pub fn is_jumped_to(&self, address: u64, by: u64) -> bool {
+        use Register::{R12, R13, R14, R15, RBP, RBX};
+        let register = self.layout.text.decode(by).decode().op0_register();
+        let jumps = |i: &Instruction| exit_of(i) == Exit::Indirect && i.op0_register() == register;
+        let home = self.home_of(by);
+        matches!(register, RBX | RBP | R12 | R13 | R14 | R15)
+            && home.contains(&address)
+            && self.instructions_in(home).iter().any(jumps)
+    }
+
     /// The extent of the function around `address`, or the room between known entries.
     fn home_of(&self, address: u64) -> Range<u64> {
         self.layout.described_range(address).unwrap_or_else(|| {
