@@ -6,6 +6,7 @@ import platform
 import re
 import sys
 import tempfile
+from itertools import starmap
 from pathlib import Path
 
 from bench import (
@@ -21,6 +22,7 @@ from bench import (
     table,
     tracing,
 )
+from bench.progress import progress
 from bench.servers import ApacheTestbed, Testbed, with_own_libraries
 from tests.support import product
 from tests.support.apache import APACHE, WITH_SSL
@@ -76,10 +78,6 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def progress(message: str) -> None:
-    print(f"{message} ...", file=sys.stderr, flush=True)
-
-
 def harden(stock: Path, output: Path, *, timed: bool) -> list[table.Row]:
     command = product.find_harden()
     progress(f"hardening {stock}")
@@ -98,7 +96,7 @@ def measure_nginx(arguments: argparse.Namespace, folder: Path) -> list[table.Row
     stock, chosen = arguments.nginx, arguments.scenarios
     served = with_own_libraries(stock, folder / "stock")
     hardened = with_own_libraries(stock, folder / "again") if arguments.aa else arguments.hardened
-    rows, hardening_rows = [], []
+    hardening_rows = []
     if hardened is None:
         hardened = folder / "nginx"
         hardening_rows = harden(stock, hardened, timed="hardening" in chosen)
@@ -107,12 +105,9 @@ def measure_nginx(arguments: argparse.Namespace, folder: Path) -> list[table.Row
         hardening_rows += table.exposure_rows(exposure.measure(hardened, folder / "exposure"))
     testbed = Testbed(folder, CURVES[arguments.curve], arguments.tls)
     testbed.pin_client()
-    for name, scenario in cpu.SCENARIOS.items():
-        if name in chosen:
-            progress(f"measuring: {scenario.title}")
-            size = arguments.pairs, arguments.rounds
-            result = cpu.compare(testbed, served, hardened, scenario, *size)
-            rows.append(table.cpu_row(scenario.title, result))
+    size = arguments.pairs, arguments.rounds
+    results = cpu.compare_each("", testbed, served, hardened, *size, chosen)
+    rows = [*starmap(table.cpu_row, results)]
     if "memory" in chosen:
         progress("measuring: memory")
         memory = (footprint.worker_memory(testbed, binary) for binary in (served, hardened))
@@ -133,12 +128,8 @@ def measure_apache(arguments: argparse.Namespace, folder: Path) -> list[table.Ro
         footprint.run_harden(product.find_harden(), APACHE, hardened, None, *WITH_SSL)
     testbed = ApacheTestbed(folder, CURVES[arguments.curve], arguments.tls)
     testbed.pin_client()
-    rows = []
-    for scenario in cpu.SCENARIOS.values():
-        progress(f"measuring: Apache, {scenario.title}")
-        result = cpu.compare(testbed, stock, hardened, scenario, arguments.pairs, arguments.rounds)
-        rows.append(table.cpu_row(f"Apache, {scenario.title}", result))
-    return rows
+    size = arguments.pairs, arguments.rounds
+    return [*starmap(table.cpu_row, cpu.compare_each("Apache, ", testbed, stock, hardened, *size))]
 
 
 def measure_speed(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
@@ -188,11 +179,9 @@ def measure_masked_nginx(arguments: argparse.Namespace, folder: Path) -> list[ta
     served = with_own_libraries(stock, folder / "stock")
     testbed = Testbed(folder, CURVES[arguments.curve], arguments.tls)
     testbed.pin_client()
-    rows = []
-    for scenario in cpu.SCENARIOS.values():
-        progress(f"measuring: masking, {scenario.title}")
-        result = cpu.compare(testbed, served, masked, scenario, arguments.pairs, arguments.rounds)
-        rows.append(table.masking_row(f"nginx, {scenario.title}", result))
+    size = arguments.pairs, arguments.rounds
+    results = cpu.compare_each("masking: nginx, ", testbed, served, masked, *size)
+    rows = [*starmap(table.ratio_row, results)]
     keyed = (
         [footprint.in_busy_worker(testbed, each, footprint.keyed_bytes)] for each in (gated, masked)
     )

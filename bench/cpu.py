@@ -9,10 +9,11 @@ import contextlib
 import random
 import ssl
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.progress import progress
 from bench.servers import Server, Testbed
 from tests.support import clients, processes
 from tests.support.processes import SetupError
@@ -69,6 +70,23 @@ def compare(
         _median_of_all(ratios),
         confidence_interval(ratios),
     )
+
+
+def compare_each(
+    prefix: str,
+    testbed: Testbed,
+    stock: Path,
+    hardened: Path,
+    pairs: int,
+    rounds: int,
+    chosen: Container[str] = SCENARIOS,
+) -> Iterator[tuple[str, Comparison]]:
+    """The title, after `prefix`, and the result of each chosen scenario."""
+    for name, scenario in SCENARIOS.items():
+        if name in chosen:
+            title = prefix + scenario.title
+            progress(f"measuring: {title}")
+            yield title, compare(testbed, stock, hardened, scenario, pairs, rounds)
 
 
 def confidence_interval(ratios: list[list[float]]) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Outputs of `--fallback mprotect`, with protection keys taken away."""
 
 from collections.abc import Iterator
+from itertools import starmap
 from pathlib import Path
 from statistics import median
 
@@ -32,6 +33,5 @@ def nginx_rows(
 ) -> Iterator[table.Row]:
     binaries = with_own_libraries(stock, folder / "stock"), _harden(stock, folder=folder)
     testbed.pin_client()
-    for scenario in cpu.SCENARIOS.values():
-        result = cpu.compare(testbed, *binaries, scenario, pairs, rounds)
-        yield table.ratio_row(f"without keys: nginx, {scenario.title}", result)
+    results = cpu.compare_each("without keys: nginx, ", testbed, *binaries, pairs, rounds)
+    return starmap(table.ratio_row, results)
