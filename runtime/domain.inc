@@ -89,6 +89,19 @@
     mov rcx, [rbp - 64]
 .endm
 
+// Calls a C function, and keeps the vector arguments. Leaves rsp lower, by an unknown amount.
+.macro call_keeping_vectors function
+    add rsp, -128
+    and rsp, -16
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
+    movaps [rsp + 16 * \n], xmm\n
+    .endr
+    call \function
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
+    movaps xmm\n, [rsp + 16 * \n]
+    .endr
+.endm
+
 .macro restore_saved_registers
     mov rbx, [rbp - 8]
     mov r12, [rbp - 16]

@@ -127,15 +127,7 @@ label unknown_gate
     push r8
     push r9
     push r11
-    add rsp, -128
-    and rsp, -16
-    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
-    movaps [rsp + 16 * \n], xmm\n
-    .endr
-    call thread_first_gate
-    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
-    movaps xmm\n, [rsp + 16 * \n]
-    .endr
+    call_keeping_vectors thread_first_gate
     lea rsp, [rbp - GATE_FRAME_SIZE - 24]
     pop r11
     pop r9

@@ -64,15 +64,7 @@ function catch_up_keeping
     .irp register, rsi, rdi, r8, r9, r11
     push \register
     .endr
-    add rsp, -128
-    and rsp, -16
-    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
-    movaps [rsp + 16 * \n], xmm\n
-    .endr
-    call mask_catch_up
-    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
-    movaps xmm\n, [rsp + 16 * \n]
-    .endr
+    call_keeping_vectors mask_catch_up
     lea rsp, [rbp - GATE_FRAME_SIZE - 40]
     .irp register, r11, r9, r8, rdi, rsi
     pop \register
