@@ -15,7 +15,7 @@ use super::registers::{
 };
 use super::step::{Step, live_vectors};
 
-const RED_ZONE: i64 = 128;
+pub const RED_ZONE: i64 = 128;
 /// Each has room for the widest register.
 const CELL: i64 = 64;
 const CELLS: u32 = ((mask::SPILL_DEPTH - RED_ZONE) / CELL) as u32;
