@@ -1,5 +1,6 @@
 //! Puts `OUTPUT` and `OUTPUT.libs/` in place together, or leaves what was there.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -37,6 +38,21 @@ pub fn is_same_file(a: &Path, b: &Path) -> bool {
 pub fn folder_of(path: &Path) -> &Path {
     let parent = path.parent().filter(|p| !p.as_os_str().is_empty());
     parent.unwrap_or(Path::new("."))
+}
+
+/// Refuses a path where no regular file can be put.
+pub fn name_of_output(output: &Path) -> Result<&OsStr> {
+    // `file_name` overlooks a final `/` or `/.`.
+    let whole = output.as_os_str().as_encoded_bytes();
+    (output.file_name())
+        .filter(|name| whole.ends_with(name.as_encoded_bytes()))
+        .filter(|_| fs::metadata(output).map_or(true, |file| file.is_file()))
+        .with_context(|| {
+            format!(
+                "{}: is not a regular file; name a file for -o",
+                shown(output)
+            )
+        })
 }
 
 pub fn write_file(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
@@ -84,17 +100,7 @@ impl Destination {
             shown(input.path())
         );
         let at = shown(output);
-        let is_replaceable = fs::metadata(output).map_or(true, |file| file.is_file());
-        let name = output.file_name().filter(|_| is_replaceable);
-        let name = name.filter(|name| {
-            output
-                .as_os_str()
-                .as_encoded_bytes()
-                .ends_with(name.as_encoded_bytes())
-        });
-        let name =
-            name.ok_or_else(|| anyhow!("{at}: is not a regular file; name a file for -o"))?;
-        let name = name
+        let name = name_of_output(output)?
             .to_str()
             .filter(|name| !name.contains('$'))
             .ok_or_else(|| {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use harden_analysis::shown;
 
 use crate::interrupt;
-use crate::publish::{folder_of, is_same_file, staging_folder, write_file};
+use crate::publish::{folder_of, is_same_file, name_of_output, staging_folder, write_file};
 
 const SET_USER: u32 = 0o4000;
 const SET_GROUP: u32 = 0o2000;
@@ -29,14 +29,7 @@ impl<'a> Replacement<'a> {
             !is_same_file(input, output),
             "{at}: is also the input, and inputs are never changed; choose another name for -o"
         );
-        // `file_name` overlooks a final `/` or `/.`.
-        let whole = output.as_os_str().as_encoded_bytes();
-        let names_file =
-            (output.file_name()).is_some_and(|name| whole.ends_with(name.as_encoded_bytes()));
-        ensure!(
-            names_file && fs::metadata(output).map_or(true, |file| file.is_file()),
-            "{at}: is not a regular file; name a file for -o"
-        );
+        name_of_output(output)?;
         let folder = folder_of(output);
         Ok(Self {
             output,
