@@ -179,6 +179,16 @@ class TestCommand:
         assert set(left) == {"stream", "environment", "thread-local", "mapping"}
         assert warnings_of(harden, hardened).count("is not masked: ") == len(left)
 
+    @pytest.mark.parametrize("flag", ["-O0", "-fno-plt", "-D_FORTIFY_SOURCE=2"])
+    def test_heap_objects_that_the_c_library_fills_are_named(self, harden, tmp_path, flag):
+        stock = build(tmp_path / "made", SOURCES / "own/made_by_libc.c", flag)
+        makers = ("getline", "getdelim", "asprintf", "strdup")
+        hardened = masked(harden, stock, *(f"--run={{}} {maker} traced" for maker in makers))
+        secrets = report_of(harden, hardened)["program"]["secrets"]
+        named = ["unmasked_because" in one for one in secrets if one["memory"] == "heap"]
+        assert sorted(named) == [False, True, True, True]
+        assert warnings_of(harden, hardened).count("is not masked: `getline`") == 3
+
 
 def table_field(path, index):
     """The file offset at which a field of `struct mask_image` points."""

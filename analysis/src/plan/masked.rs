@@ -1,12 +1,13 @@
-//! Decides which secrets outside the heaps and stacks are masked. The others keep their key.
+//! Decides which secret variables are masked, and names the secrets that keep only their key.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use harden_cfg::BranchKind;
 use harden_elf::unwinding::Entries;
 use harden_elf::{Image, PAGE_SIZE, Vaddr};
 
-use super::program::Memory;
+use super::program::{Memory, OwnFile};
 use super::variables::{self, Evidence, Moved, Variables};
 use super::{Globals, Plan, Reason, Warning};
 use crate::profile::Place;
@@ -15,6 +16,16 @@ use crate::{Profile, Target};
 const WORD: u64 = 8;
 /// Secret words this close are taken for one variable, since no trace says what touched them.
 const LARGEST_GAP: u64 = 64;
+/// The C library writes to what these make, so the runtime gives that only its key.
+const PLAIN_MAKERS: [&str; 7] = [
+    "getline",
+    "getdelim",
+    "__getdelim",
+    "asprintf",
+    "__asprintf_chk",
+    "vasprintf",
+    "__vasprintf_chk",
+];
 
 pub fn choose(target: &Target, profile: &Profile, plan: &mut Plan) {
     choose_in_own_files(target, plan);
@@ -87,9 +98,18 @@ fn choose_in_own_files(target: &Target, plan: &mut Plan) {
             causes.extend(cause.map(|cause| ((moved.thread_local, place), cause)));
         }
     }
+    let is_plain = |site: &Place| {
+        let index = site.member().checked_sub(target.members.len());
+        let file = index.and_then(|index| program.files.get(index));
+        file.is_some_and(|file| makes_plain_object(file, *site))
+    };
     let protected = (program.secrets.iter_mut()).filter(|secret| secret.exposed_because.is_none());
     for secret in protected {
         let cause = match secret.memory {
+            Memory::Heap if secret.places.first().is_some_and(is_plain) => Some(
+                "`getline`, `asprintf` or their kin make it, and the C library knows no masks; \
+                 `read` it into a buffer from `malloc`",
+            ),
             Memory::Heap | Memory::Pool | Memory::Frame | Memory::Other => None,
             Memory::Mapping => Some("a mapping has one share; keep the secret on the heap"),
             Memory::Stream => Some("the C library fills it; use `read`, into a buffer on the heap"),
@@ -103,6 +123,30 @@ fn choose_in_own_files(target: &Target, plan: &mut Plan) {
         };
         secret.unmasked_because = cause.map(str::to_owned);
     }
+}
+
+/// Whether the call that returns to `site` is one of [`PLAIN_MAKERS`], or jumps on to one.
+fn makes_plain_object(file: &OwnFile, site: Place) -> bool {
+    let (cfg, image) = (&file.cfg, &file.image);
+    let is_maker = |slot| {
+        let relocation = image.relocations().iter().find(|own| own.at == slot);
+        let symbol = relocation.and_then(|own| image.dynamic_symbols().get(own.symbol));
+        symbol.is_some_and(|own| !own.defined && PLAIN_MAKERS.contains(&own.name.as_str()))
+    };
+    let block = cfg.block_containing(site.call().address());
+    let mut waiting = Vec::from_iter(block.and_then(|block| cfg.branch_at(block.last())));
+    let mut seen = BTreeSet::new();
+    while let Some(branch) = waiting.pop() {
+        if cfg.slot_of(branch.target).is_some_and(is_maker) {
+            return true;
+        }
+        let entry = cfg.resolve(branch.target).filter(|&at| seen.insert(at));
+        if let Some(function) = entry.and_then(|at| cfg.function_at(at)) {
+            let branches = cfg.branches_in(function).iter();
+            waiting.extend(branches.filter(|own| own.kind != BranchKind::Call));
+        }
+    }
+    false
 }
 
 /// The runs of a library's secret words, in the pages that were found to hold secrets.
