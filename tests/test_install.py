@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import clients, processes, programs
+from tests.support import clients, clone, keyless, processes, programs
 from tests.support.nginx import NGINX, Nginx
 from tests.support.product import ROOT
+from tests.support.sdk import Sdk
 
 BUILD_TIMEOUT = 1500
 NOTICES = "THIRD-PARTY-NOTICES.txt"
@@ -28,7 +30,7 @@ def succeed(*command, **options):
 
 @pytest.fixture
 def building(tmp_path):
-    """An environment in which Cargo starts from a copy of the dependencies that are built."""
+    """An environment in which Cargo starts from a copy of what is built."""
     target = tmp_path / "target"
     built = ROOT / "target/release"
 
@@ -49,10 +51,14 @@ def install(source, folder, environment=None):
     return folder / "bin/harden"
 
 
-def check_hardens_nginx(command, folder, authority):
+def check_works_alone(command, folder, authority):
+    assert os.fsencode(ROOT / "target") not in (content := command.read_bytes())
+    assert not any(os.fsencode(crate.parent) in content for crate in ROOT.glob("*/Cargo.toml"))
     # With no PATH there is no compiler. Profiles are shared if the embedded tools are the same.
     bare = {"PATH": "", "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]}
     succeed(command, NGINX, "-o", "nginx.protected", cwd=folder, env=bare)
+    succeed(command, NGINX, "-o", "nginx.fallback", *keyless.FALLBACK, cwd=folder, env=bare)
+    succeed(command, "sdk", "sdk", cwd=folder, env=bare)
     shutil.rmtree(command.parents[1])
 
     output = folder / "nginx.protected"
@@ -63,6 +69,15 @@ def check_hardens_nginx(command, folder, authority):
     assert programs.loaded_copies(maps) == programs.bundled(output)
     assert str(ROOT / "target") not in maps
 
+    without_keys = keyless.launcher(folder / "nginx.fallback", keyless.build_key_filter(folder))
+    with Nginx(without_keys, folder / "prefix", server) as nginx:
+        assert clients.curl(nginx.port, authority.certificate) == b"hello\n"
+
+    example = Sdk(folder / "sdk").build(folder / "key_store", ROOT / "examples/key_store.c")
+    result = subprocess.run(example, cwd=folder, capture_output=True, timeout=processes.TIMEOUT)
+    # Its planted bug is stopped.
+    assert (result.returncode, result.stdout) == (-signal.SIGSEGV, b"round trips work\n")
+
 
 @pytest.mark.usefixtures("harden", "protection_keys")
 def test_a_wheel(tmp_path, building, authority):
@@ -71,15 +86,16 @@ def test_a_wheel(tmp_path, building, authority):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {"LICENSE", NOTICES} <= {Path(name).name for name in archive.namelist()}
-    check_hardens_nginx(install(wheel, tmp_path / "venv"), tmp_path, authority)
+    check_works_alone(install(wheel, tmp_path / "venv"), tmp_path, authority)
 
 
 @pytest.mark.usefixtures("harden", "protection_keys")
 def test_a_git_url(tmp_path, building, authority):
+    building["GIT_TEMPLATE_DIR"] = str(clone.git_template(tmp_path / "template", ROOT))
     command = install(f"git+{ROOT.as_uri()}", tmp_path / "venv", building)
     (origin,) = tmp_path.glob("venv/lib/*/site-packages/harden-*/direct_url.json")
     assert json.loads(origin.read_text())["vcs_info"]["vcs"] == "git"
-    check_hardens_nginx(command, tmp_path, authority)
+    check_works_alone(command, tmp_path, authority)
 
 
 def test_the_notices_cover_what_is_linked_in(tmp_path):
