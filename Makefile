@@ -15,10 +15,13 @@ build:
 	@$(SETUP) build
 	cargo build --release --locked -p harden
 
+# A file's tests share their fixtures, so each file stays with one worker. Sorting the files by
+# their number of tests would leave the slowest for last.
 test: build
 	@$(SETUP) demo bench test python
 	cargo test --release --locked --workspace
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest --numprocesses="$$(nproc)" --maxprocesses=8 \
+		--dist=loadfile --no-loadscope-reorder
 
 # The build comes first because it generates DynamoRIO's headers.
 lint: build

@@ -1,5 +1,7 @@
 """Running commands, and looking at processes through /proc."""
 
+import itertools
+import random
 import socket
 import subprocess
 import time
@@ -12,6 +14,11 @@ INTERVAL = 0.002
 
 # The states of a process that has exited.
 GONE = ("", "Z", "X")
+
+# Below those that the kernel gives to clients.
+PORTS = range(20000, 32768)
+KEPT_CLAIMS = 32
+_claims: list[socket.socket] = []
 
 
 class SetupError(Exception):
@@ -40,12 +47,27 @@ def wait_until(condition: Callable[[], object], what: str, interval: float = INT
 
 
 def free_ports(count: int) -> list[int]:
-    """Distinct loopback ports that nothing listens on."""
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in sockets]
-    for listener in sockets:
-        listener.close()
+    """Distinct loopback ports that are not in use, and that no other run of this will take soon."""
+    ports = [*itertools.islice(filter(_claim, random.sample(PORTS, len(PORTS))), count)]
+    if len(ports) < count:
+        raise SetupError(f"too few ports from {PORTS[0]} to {PORTS[-1]} are free")
     return ports
+
+
+def _claim(port: int) -> bool:
+    """A server may take seconds to bind its port. Meanwhile an abstract socket's name holds it."""
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0harden-test-port-{port}")
+        with socket.socket() as trial:
+            trial.bind(("127.0.0.1", port))
+    except OSError:
+        claim.close()
+        return False
+    _claims.append(claim)
+    if len(_claims) > KEPT_CLAIMS:
+        _claims.pop(0).close()
+    return True
 
 
 def proc_file(pid: int, name: str) -> str:
