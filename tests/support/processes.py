@@ -11,6 +11,7 @@ from pathlib import Path
 # Generous, because it only bounds how long a failure takes to show.
 TIMEOUT = 60
 INTERVAL = 0.002
+LONGEST_INTERVAL = 0.1
 
 # The states of a process that has exited.
 GONE = ("", "Z", "X")
@@ -39,11 +40,13 @@ def run(*command: str | Path, stdin: bytes = b"", cwd: Path | None = None) -> by
 
 
 def wait_until(condition: Callable[[], object], what: str, interval: float = INTERVAL) -> None:
-    deadline = time.monotonic() + TIMEOUT
+    start = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - start
+        if waited > TIMEOUT:
             raise SetupError(f"gave up waiting for {what}")
-        time.sleep(interval)
+        # Many conditions read all of /proc, which would take a core from what is awaited.
+        time.sleep(interval and max(interval, min(waited / 20, LONGEST_INTERVAL)))
 
 
 def free_ports(count: int) -> list[int]:
