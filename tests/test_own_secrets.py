@@ -151,6 +151,14 @@ def test_a_workload_that_leaks_the_key_is_named(harden, tmp_path):
     assert TRACED_KEY not in result.stderr + (tmp_path / "out.libs/harden.json").read_text()
 
 
+def test_a_secret_in_the_c_library_is_named_and_that_is_not_bundled(harden, tmp_path):
+    stock = build(tmp_path / "borrower", SOURCES / "own/borrower.c")
+    program = protect(harden, stock, "--run={} traced")
+    assert b"(libc.so.6) is not protected" in run(harden, "show", program)
+    assert not (tmp_path / f"{program.name}.libs/libc.so.6").exists()
+    assert run(program, "traced", cwd=tmp_path) == b"16\n"
+
+
 def test_merged_profiles_protect_what_each_saw_and_give_the_same_bytes(harden, serving, tmp_path):
     stock = build(tmp_path / "holders", SOURCES / "own/holders.c", "-s")
     (tmp_path / "traced").write_text(TRACED_KEY)

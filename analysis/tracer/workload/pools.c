@@ -112,7 +112,8 @@ void pools_handed_out(struct task *task, const struct hook *hook, uintptr_t star
     layout_remove(LEVEL_PIECE, start, start + size);
     struct spot spot;
     layout_find(task, start, &spot);
-    if (!may_be_arena(&spot) || size > spot.high - start) {
+    // What stood in for a piece of shared memory would not be shared.
+    if (!may_be_arena(&spot) || size > spot.high - start || spot.object->is_shared) {
         rule_out(hook);
         return;
     }

@@ -140,9 +140,10 @@ static void unmap(uintptr_t start, uintptr_t end) {
     tags_fill(start, end, 0);
 }
 
-static void add_mapping(uintptr_t start, uintptr_t end, struct holder *holder) {
+static void add_mapping(uintptr_t start, uintptr_t end, struct holder *holder, bool is_shared) {
+    struct object mapping = {.start = start, .end = end, .holder = holder, .is_shared = is_shared};
     if (start < end)
-        layout_add(LEVEL_MAPPING, (struct object){.start = start, .end = end, .holder = holder});
+        layout_add(LEVEL_MAPPING, mapping);
 }
 
 static void map(struct task *task, uintptr_t start) {
@@ -152,7 +153,8 @@ static void map(struct task *task, uintptr_t start) {
     if (task->in_allocator)
         return;
     if (!stack_called_by_system(task))
-        add_mapping(start, end, holder_of_chain(task, HOLDER_MAPPING, NULL, 0));
+        add_mapping(start, end, holder_of_chain(task, HOLDER_MAPPING, NULL, 0),
+                    argument[3] & MAP_SHARED);
     int file = (int)argument[4];
     const struct source *source = argument[3] & MAP_ANONYMOUS ? NULL : files_source(file);
     if (source && !source->is_public) {
@@ -192,7 +194,7 @@ static void move_break(const struct task *task, uintptr_t end) {
     if (last && end < last)
         unmap(end, last);
     else if (last && !task->in_allocator)
-        add_mapping(last, end, HOLDER(HOLDER_OTHER, OTHER_BREAK));
+        add_mapping(last, end, HOLDER(HOLDER_OTHER, OTHER_BREAK), false);
     last = end;
 }
 
@@ -200,7 +202,7 @@ static void attach_shared(int id, uintptr_t start) {
     struct shmid_ds status = {0};
     SYSTEM_CALL(shmctl, id, IPC_STAT, &status);
     unmap(start, page_end(start, status.shm_segsz));
-    add_mapping(start, page_end(start, status.shm_segsz), HOLDER(HOLDER_OTHER, OTHER_SHARED));
+    add_mapping(start, page_end(start, status.shm_segsz), HOLDER(HOLDER_OTHER, OTHER_SHARED), true);
 }
 
 // Tags cannot tell that a mask cancels out, so those of masks would spread to all that is masked.

@@ -11,6 +11,7 @@ use super::code::{Callee, Code, OwnFile};
 use crate::Target;
 use crate::profile::workload::{Held, Holder, Touch, TracedFile};
 use crate::profile::{Cost, Place, Workload};
+use crate::trace::workload::is_system_file;
 
 /// So many calls of a secret's chain are looked at, even if fewer set it apart.
 const SHORTEST_CHAIN: usize = 3;
@@ -133,7 +134,7 @@ pub fn own_files(
         let traced = &workload.files[index];
         if index == 0 {
             numbers[0] = Some(target.members.len());
-        } else if numbers[index].is_none() {
+        } else if numbers[index].is_none() && !is_system_file(&traced.name) {
             let image = open(target, traced)?;
             let is_needed = images
                 .iter()

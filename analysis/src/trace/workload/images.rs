@@ -48,11 +48,15 @@ pub struct Known<'a> {
 
 pub struct Images<'a>(pub Vec<Known<'a>>);
 
+pub fn is_system_file(name: &str) -> bool {
+    SYSTEM_NAMES.iter().any(|start| name.starts_with(start))
+}
+
 fn role(target: &Target, image: &Image) -> u64 {
     let name = TracedFile::name_of(image);
     if target.member_index(image).is_some() {
         ROLE_DOMAIN
-    } else if SYSTEM_NAMES.iter().any(|start| name.starts_with(start)) {
+    } else if is_system_file(&name) {
         ROLE_SYSTEM
     } else {
         ROLE_PROGRAM

@@ -20,6 +20,7 @@ use harden_elf::{Image, printable};
 
 pub use folder::can_hold_tracer;
 pub use hardened::Hardened;
+pub(crate) use images::is_system_file;
 pub use leaks::{Leak, Leaks, Memory, Share};
 pub use processes::end_processes;
 
@@ -58,6 +59,8 @@ struct Recorder<'a> {
     folder: Folder,
     /// The part of the configuration that never changes.
     fixed: Writer,
+    /// The options whose secrets are too long to be found whole, and are never read as files.
+    excerpted: BTreeSet<usize>,
     notify: &'a dyn Fn(Notice),
 }
 
@@ -129,8 +132,8 @@ impl Request {
         notify: &dyn Fn(Notice),
     ) -> Result<Workload> {
         let images = Images::of(target)?;
-        let recorder = Recorder::new(self, target, &target.input, images, scratch, notify)?;
-        let first = recorder.run(&Leads::default())?;
+        let mut recorder = Recorder::new(self, target, &target.input, images, scratch, notify)?;
+        let first = recorder.run_first()?;
         self.check_read(target, &first)?;
         let mut workload = recorder.follow_leads(first)?;
         (workload.secrets, workload.public) = (self.texts(false), self.texts(true));
@@ -190,6 +193,7 @@ impl<'a> Recorder<'a> {
             images,
             folder,
             fixed,
+            excerpted: BTreeSet::new(),
             notify,
         })
     }
@@ -198,7 +202,7 @@ impl<'a> Recorder<'a> {
         let specs = &self.request.specs;
         let mut out = Writer(self.fixed.0.clone());
         for (number, spec) in specs.iter().enumerate() {
-            sources::write(&mut out, number, spec);
+            sources::write(&mut out, number, spec, self.excerpted.contains(&number));
         }
         for (&allocator, &size) in &leads.pools {
             hooks::write_pool(&mut out, allocator, size);
@@ -228,6 +232,21 @@ impl<'a> Recorder<'a> {
             session.run(command).with_context(|| run_option(command))?;
         }
         session.finish()
+    }
+
+    /// A long secret that the program does not read may still reach it from a client.
+    fn run_first(&mut self) -> Result<Facts> {
+        let facts = self.run(&Leads::default())?;
+        let specs = self.request.specs.iter().enumerate();
+        let unread = specs.filter(|(number, spec)| !spec.is_public && !facts.read.contains(number));
+        let long = unread.filter(|(_, spec)| !sources::excerpts(spec).is_empty());
+        self.excerpted = long.map(|(number, _)| number).collect();
+        if self.excerpted.is_empty() {
+            return Ok(facts);
+        }
+        let step = "Running the workloads again, to look for parts of long secrets";
+        (self.notify)(Notice::Step(step));
+        self.run(&Leads::default())
     }
 
     /// Runs the workloads again for as long as that tells more.

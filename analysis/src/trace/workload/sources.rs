@@ -1,8 +1,11 @@
 //! Tells the tracer which files, variables and values are secret or public.
 
+use std::collections::BTreeSet;
 use std::env;
 use std::ffi::OsStr;
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -12,6 +15,10 @@ use crate::trace::config::Writer;
 
 /// The longest value that the tracer looks for, with a line's end.
 const LARGEST_VALUE_FILE: u64 = 130;
+/// A longer secret is known by this many bytes at each end of its first lines.
+const EXCERPT: usize = 16;
+const EXCERPTED_LINES: usize = 32;
+const EXCERPTED_BYTES: u64 = 16 << 20;
 
 /// As in `tracer/workload/settings.h`.
 #[derive(Clone, Copy)]
@@ -55,6 +62,12 @@ fn absolute_globs(glob: &str) -> [String; 2] {
     [written, real].map(|folder| (Path::new(&escape(&folder)).join(&rest).display()).to_string())
 }
 
+/// The lines around a key in PEM are the same for every key.
+fn secret_lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines()
+        .filter(|line| !line.is_empty() && !line.starts_with("-----"))
+}
+
 impl Entries<'_> {
     pub fn add(&mut self, kind: Kind, [a, b, c]: [u64; 3], text: &str) {
         let numbers = [
@@ -89,21 +102,53 @@ impl Entries<'_> {
         }
         let bytes = fs::read(path).unwrap_or_default();
         match str::from_utf8(&bytes) {
-            // The lines around a key in PEM are the same for every key.
-            Ok(text) => (text.lines().filter(|line| !line.starts_with("-----")))
-                .for_each(|line| self.add_value(line.as_bytes())),
+            Ok(text) => secret_lines(text).for_each(|line| self.add_value(line.as_bytes())),
             Err(_) => self.add_value(&bytes),
         }
     }
 }
 
+fn start_of(path: PathBuf) -> Option<Vec<u8>> {
+    let file = path.is_file().then(|| File::open(path))?.ok()?;
+    let mut bytes = Vec::new();
+    file.take(EXCERPTED_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+/// Values that stand for a secret which is too long to be looked for whole.
+pub fn excerpts(spec: &Spec) -> BTreeSet<Vec<u8>> {
+    let contents: Box<dyn Iterator<Item = Vec<u8>>> = match &spec.origin {
+        Origin::File(glob) => {
+            let paths = glob::glob(glob).into_iter().flatten().flatten();
+            Box::new(paths.filter_map(start_of))
+        }
+        Origin::Environment(name) => {
+            Box::new(env::var_os(name).map(OsStringExt::into_vec).into_iter())
+        }
+        _ => return BTreeSet::new(),
+    };
+    let long = contents.filter(|bytes| bytes.len() as u64 > LARGEST_VALUE_FILE - 2);
+    let lines = long.flat_map(|bytes| match str::from_utf8(&bytes) {
+        Ok(text) => Vec::from_iter(secret_lines(text).take(EXCERPTED_LINES).map(Vec::from)),
+        Err(_) => vec![bytes],
+    });
+    let ends = lines.take(EXCERPTED_LINES).flat_map(|line| {
+        let size = EXCERPT.min(line.len());
+        [line[..size].to_vec(), line[line.len() - size..].to_vec()]
+    });
+    ends.collect()
+}
+
 /// Files are looked at anew for each process, since a workload may make them.
-pub fn write(out: &mut Writer, number: usize, spec: &Spec) {
+pub fn write(out: &mut Writer, number: usize, spec: &Spec, with_excerpts: bool) {
     let mut entries = Entries {
         out,
         number,
         is_public: spec.is_public,
     };
+    if with_excerpts {
+        excerpts(spec).iter().for_each(|one| entries.add_value(one));
+    }
     match &spec.origin {
         Origin::File(glob) => {
             for pattern in absolute_globs(glob) {

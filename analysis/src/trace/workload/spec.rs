@@ -112,7 +112,8 @@ impl Spec {
     pub fn advice(&self) -> &'static str {
         match self.origin {
             Origin::File(_) | Origin::KeyFiles => {
-                "check the path, which counts from here, and that the program itself reads the file"
+                "check the path, which counts from here, and that the program reads the file or \
+                 is sent what it holds"
             }
             Origin::Environment(_) => {
                 "set the variable for the program, in a workload that makes it look there"
