@@ -125,7 +125,10 @@ for group; do
         packages python3 openssl
         nginx
         ;;
-    bench) packages apache2-bin ccrypt libmbedtls-dev libsodium-dev libwolfssl-dev pkgconf time wrk ;;
+    bench)
+        packages apache2-bin ccrypt libmbedtls-dev libsodium-dev libwolfssl-dev pkgconf time wrk
+        services memcached
+        ;;
     test)
         packages clang-14 curl elfutils gdb git qemu-user
         packages gpg gpg-agent libcrypt-dev libgcrypt20-dev libsodium-dev minisign perl
@@ -134,8 +137,8 @@ for group; do
         has go || packages golang-go
         # Large programs and libraries to remove sequences from.
         packages libllvm14 libnettle8
-        packages apache2-bin ccrypt
-        services vsftpd opensmtpd
+        packages apache2-bin ccrypt libmemcached-tools
+        services memcached vsftpd opensmtpd
         has node || packages nodejs
         ;;
     lint)

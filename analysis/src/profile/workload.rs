@@ -154,6 +154,14 @@ pub struct Workload {
     pub outlets: BTreeMap<Outlet, u64>,
 }
 
+impl Outlet {
+    pub const SOCKETS: [&str; 2] = ["a local socket", "the network"];
+
+    pub fn is_socket(&self) -> bool {
+        Self::SOCKETS.contains(&self.to.as_str())
+    }
+}
+
 impl Holder {
     /// For a variable: its file, whether it is thread-local, and its bytes.
     pub fn variable(&self) -> Option<(usize, bool, Range<u64>)> {

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use harden_cfg::StackArguments;
 
-use super::code::libc::Work;
+use super::code::libc::{self, Work};
 use super::code::{Call, Callee, Code};
 use super::opening::{Opening, is_hot};
 use super::pointers::{Pointers, each_bit};
+use super::pools::GATHERING;
 use super::secrets::Secrets;
+use super::stores::{self, Store};
 use super::trace::Trace;
 use crate::profile::Place;
 
@@ -54,6 +56,7 @@ struct Planner<'a> {
     pointers: &'a Pointers<'a>,
     /// Calls that must stay open: the trace saw them use a frame above, or a rule walks past them.
     tied: HashSet<Place>,
+    store: &'a Store,
 }
 
 pub fn plan(
@@ -77,6 +80,7 @@ pub fn plan(
         code,
         trace,
         pointers,
+        store: &secrets.store,
         tied: reaches
             .filter_map(|(at, _)| trace.place(*at))
             .chain(walked)
@@ -122,6 +126,14 @@ impl Planner<'_> {
                 && (is_unknown || code.is_pure_function(owner) || code.is_in_pure_loop(at)))
     }
 
+    /// Any of a store's own functions may meet its blocks, and so may the kernel behind a vector.
+    fn serves_the_store(&self, owner: Place, at: Place, call: &Call) -> bool {
+        self.store.code.contains(&owner)
+            && (stores::local_callee(self.code, at).is_some()
+                || self.code.work(call) == Some(Work::Pure)
+                || (call.callee.name()).is_some_and(|name| libc::is_named(name, GATHERING)))
+    }
+
     fn can_close(&self, owner: Place, at: Place, call: &Call) -> bool {
         let lends_frame = each_bit(self.pointers.used_by(call)).any(|index| {
             let flow = self.pointers.flow(owner, call.arguments[index]);
@@ -135,6 +147,7 @@ impl Planner<'_> {
             && !self.tied.contains(&at)
             && self.code.can_gate(at, call)
             && stack_bytes(self.code, call) == 0
+            && !self.serves_the_store(owner, at, call)
             && !self.is_part_of_the_work(owner, at, call)
     }
 }

@@ -10,6 +10,7 @@ mod permits;
 mod pointers;
 mod pools;
 mod secrets;
+mod stores;
 mod trace;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -250,6 +251,7 @@ impl Program {
             ),
         };
         let of_pools = secrets.shared_pools.whole.iter().map(warn_of_pool);
+        let of_store = secrets.store.warning(code);
         Self {
             edges: tree::join(
                 BTreeMap::new(),
@@ -270,6 +272,7 @@ impl Program {
                 .iter()
                 .map(warn)
                 .chain(of_pools)
+                .chain(of_store)
                 .collect(),
             inside: closing.inside,
             gates,

@@ -15,6 +15,7 @@ use super::code::libc::Work;
 use super::code::{Call, Callee, Code};
 use super::pointers::{Flow, Pointers, each_bit};
 use super::secrets::Secrets;
+use super::stores::Store;
 use super::trace::Trace;
 use crate::profile::{Cost, Place};
 
@@ -52,6 +53,7 @@ pub struct Opening<'a> {
     trace: &'a Trace<'a>,
     pointers: &'a Pointers<'a>,
     for_pools: &'a BTreeSet<Place>,
+    store: &'a Store,
     open: BTreeMap<Place, Need>,
     pub needy: BTreeMap<Place, Why>,
     /// Needy calls that have no gate, and count on their function being open.
@@ -84,6 +86,7 @@ impl<'a> Opening<'a> {
             trace,
             pointers,
             for_pools: &secrets.for_pools,
+            store: &secrets.store,
             open: BTreeMap::new(),
             needy: BTreeMap::new(),
             relying: HashSet::new(),
@@ -168,7 +171,7 @@ impl<'a> Opening<'a> {
 
     fn add_direct_needs(&mut self, secrets: &Secrets) {
         let code = self.code;
-        for &entry in &secrets.frames {
+        for &entry in secrets.frames.union(&secrets.store.users) {
             self.make_open(entry, true, 0);
         }
         let mut references = HashSet::new();
@@ -285,7 +288,10 @@ impl<'a> Opening<'a> {
 
     fn add_entry(&mut self, function: Place, why: Why, called_from: Option<Place>) {
         let is_doubtful = self.code.may_be_no_function(function) && !self.trace.ran(function);
-        if is_doubtful || self.entries.contains_key(&function) {
+        if is_doubtful
+            || self.entries.contains_key(&function)
+            || self.store.helpers.contains(&function)
+        {
             return;
         }
         if self.code.can_pass_gate(function) {

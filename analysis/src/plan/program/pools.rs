@@ -19,7 +19,7 @@ const LAYERS: usize = 2;
 /// An admission costs as much as this many gates.
 const OFTEN: u64 = 256;
 /// Their buffers lie behind a pointer, where a gate that checks arguments would not see them.
-const GATHERING: &str = "readv writev preadv pwritev preadv2 pwritev2 sendmsg recvmsg sendmmsg \
+pub const GATHERING: &str = "readv writev preadv pwritev preadv2 pwritev2 sendmsg recvmsg sendmmsg \
     recvmmsg vmsplice ioctl";
 
 #[derive(Default)]
@@ -56,7 +56,7 @@ fn uses_result(code: &Code, returns_to: Place) -> bool {
 }
 
 /// The innermost function of a chain that may return memory which it has kept, not just made.
-fn allocator_in(code: &Code, calls: &[Place]) -> Option<Allocator> {
+pub fn allocator_in(code: &Code, calls: &[Place]) -> Option<Allocator> {
     let mut layers = 0;
     for (depth, pair) in calls.windows(2).enumerate() {
         let at = code.call_before(pair[0])?;
@@ -152,6 +152,7 @@ impl Pools {
         for ((entry, _), holders) in families(code, trace) {
             pools.add(code, trace, secrets, entry, holders);
         }
+        pools.add_store(code, trace, secrets);
         if pools.touches.is_empty() {
             return pools;
         }
@@ -161,6 +162,16 @@ impl Pools {
         let firsts = touches.map(|touch| touch[0]);
         pools.strangers = firsts.filter(|at| !pools.users.contains(at)).collect();
         pools
+    }
+
+    /// A store has no ordinary blocks, but its code too meets pieces in ways that no trace saw.
+    fn add_store(&mut self, code: &Code, trace: &Trace, secrets: &Secrets) {
+        for block in &secrets.store.blocks {
+            let calls = trace.chain(block);
+            let end = secrets.rule_for(&calls).and_then(<[Place]>::last);
+            self.rule_ends.extend(end.filter(|&&at| code.is_own(at)));
+        }
+        self.touches.extend(secrets.store.touches.iter().cloned());
     }
 
     fn add(

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::code::{Callee, Code};
 use super::pools::Pools;
+use super::stores::Store;
 use super::trace::{Trace, chain_of, distinguishing_length};
 use crate::Target;
 use crate::plan::variables::{self, Evidence, Variables};
@@ -67,6 +68,7 @@ pub struct Secrets {
     pub makers: BTreeSet<Place>,
     pub touches: BTreeSet<Touch>,
     pub shared_pools: Pools,
+    pub store: Store,
     /// The places in `touches` that are there only for a pool's sake.
     pub for_pools: BTreeSet<Place>,
 }
@@ -139,7 +141,10 @@ fn escapes_the_runtime(code: &Code, holder: &Holder, site: Place) -> Option<Stri
 
 impl Secrets {
     pub fn of_trace(target: &Target, code: &Code, trace: &Trace, library_tree: &[Edge]) -> Self {
-        let mut secrets = Self::default();
+        let mut secrets = Self {
+            store: Store::recognise(code, trace),
+            ..Self::default()
+        };
         let mut frames: BTreeMap<Place, Held> = BTreeMap::new();
         for (holder, &held) in &trace.workload.holders {
             let owner = |at| trace.place(at).and_then(|at| code.owner(at));
@@ -154,6 +159,14 @@ impl Secrets {
         for (entry, _) in frames.into_iter().filter(|(_, held)| held.is_secret()) {
             secrets.add_frame(entry, false);
         }
+        let mut store = std::mem::take(&mut secrets.store);
+        store.find_code(code, trace, |one| {
+            secrets.rule_for(&trace.chain(one)).is_some()
+        });
+        for site in store.copies(code) {
+            secrets.infer_rule(target, code, Memory::Heap, vec![site]);
+        }
+        secrets.store = store;
         secrets
     }
 
@@ -248,7 +261,9 @@ impl Secrets {
                 calls.iter().take_while(|at| is_inside(at.call())).count()
             }
         };
-        let length = distinguishing_length(trace.workload, holder, traced).max(wrappers + 1);
+        let length = (self.store.rule_length(code, trace, holder, wrappers)).unwrap_or_else(|| {
+            distinguishing_length(trace.workload, holder, traced).max(wrappers + 1)
+        });
         calls.truncate(length);
         let secret = Secret::new(memory, calls);
         match escapes_the_runtime(code, holder, site) {

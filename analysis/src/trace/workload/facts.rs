@@ -38,8 +38,8 @@ const DESTINATIONS: &[&str] = &[
     "standard error",
     "a file",
     "a pipe",
-    "a local socket",
-    "the network",
+    Outlet::SOCKETS[0],
+    Outlet::SOCKETS[1],
     "a device",
 ];
 const OTHERS: &[&str] = &[

@@ -51,11 +51,12 @@ const KNOWN: &[(Work, Yields, u8, &str)] = {
         (Pure, Pointer, 0, "errno_location ctype_b_loc ctype_tolower_loc ctype_toupper_loc tls_get_addr"),
         // `free` and its kin take a protected pointer with the domain closed.
         (Slight, Pointer, 0, "malloc calloc memalign aligned_alloc realloc reallocarray _Znwm _Znam \
-                              cxa_allocate_exception cxa_begin_catch"),
+                              cxa_allocate_exception cxa_begin_catch pthread_getspecific"),
         (Slight, Number, 0, "free _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm malloc_usable_size getc fgetc _IO_getc getchar \
                              putc fputc _IO_putc putchar ungetc uflow overflow feof ferror fileno \
                              _Unwind_Resume cxa_throw cxa_rethrow cxa_end_catch"),
-        (Slight, Number, 0b1, "posix_memalign pthread_mutex_lock pthread_mutex_unlock longjmp _longjmp siglongjmp"),
+        (Slight, Number, 0b1, "posix_memalign pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock \
+                               longjmp _longjmp siglongjmp"),
         (System, Number, 0b1, "open open_2 creat access unlink mkdir rmdir chdir chroot chmod chown remove \
                                getrandom getentropy fwrite fread fputs puts pipe pipe2 poll mkstemp"),
         (System, Pointer, 0b11, "fopen opendir realpath"),
@@ -80,7 +81,7 @@ const KNOWN: &[(Work, Yields, u8, &str)] = {
         (Other, Pointer, 0b11, "dcgettext dgettext"),
         (Other, Pointer, 0, "strerror mmap"),
         (Other, Number, 0b1, "perror time mlock munlock"),
-        (Other, Number, 0b11, "getline getdelim"),
+        (Other, Number, 0b11, "getline getdelim pthread_cond_wait"),
         (Other, Number, 0, "close fclose fflush exit _exit fork sleep usleep pause alarm kill raise getpid lseek \
                             listen socket shutdown dup dup2 isatty munmap"),
         (Other, Number, ALL_ARGUMENTS, "printf fprintf dprintf sprintf snprintf sscanf scanf fscanf"),

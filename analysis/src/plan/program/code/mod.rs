@@ -3,6 +3,7 @@
 mod file;
 pub mod libc;
 mod machine;
+mod origins;
 mod recycling;
 mod registers;
 mod routine;
@@ -12,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use harden_cfg::Block;
 use harden_elf::{Vaddr, abi};
-use iced_x86::Instruction;
+use iced_x86::{Instruction, Register};
 
 pub use file::{Callee, OwnFile};
 pub use machine::Source;
@@ -148,6 +149,26 @@ impl Code {
 
     pub fn routine(&self, entry: Place) -> Option<&Routine> {
         self.routines.get(&entry)
+    }
+
+    /// A routine in which each load from outside the frame makes a value of its own.
+    fn with_named_loads(&self, entry: Place) -> Option<Routine> {
+        let file = self.is_own(entry).then(|| self.file(entry))?;
+        let function = file.cfg.function_at(entry.address())?;
+        let machine = Machine::new(&file.image).naming_loads();
+        Some(Routine::of(file, entry.member(), function, machine))
+    }
+
+    /// What the input's entry point hands to the C library as its first argument.
+    pub fn main(&self) -> Option<Place> {
+        let OwnFile { image, cfg, .. } = self.files.first()?;
+        let start = cfg.block_containing(image.entry())?.instructions(image);
+        let gives = start.filter(|one| one.op0_register().full_register() == Register::RDI);
+        let last = gives.last()?;
+        let address = last
+            .try_immediate(1)
+            .unwrap_or(last.ip_rel_memory_address());
+        Some(Place::new(self.first, Vaddr(address)))
     }
 
     /// The entry of the routine that holds an instruction.

@@ -1,6 +1,5 @@
 //! Tells an allocator with a free list from one that only advances through its blocks.
 
-use super::machine::Machine;
 use super::{Callee, Code, Routine, Source};
 use crate::profile::Place;
 
@@ -14,18 +13,15 @@ impl Code {
     }
 
     fn recycles_within(&self, entry: Place, depth: usize) -> bool {
-        let file = self.is_own(entry).then(|| self.file(entry));
-        let found = file.and_then(|file| Some((file, file.cfg.function_at(entry.address())?)));
-        let Some((file, function)) = found.filter(|_| depth > 0) else {
-            return false;
-        };
-        let machine = Machine::new(&file.image).naming_loads();
-        let Routine {
+        let Some(Routine {
             notes,
             calls,
             returned,
             ..
-        } = Routine::of(file, entry.member(), function, machine);
+        }) = (depth > 0).then(|| self.with_named_loads(entry)).flatten()
+        else {
+            return false;
+        };
         let was_kept = |source: u64| match calls.iter().find(|call| call.branch.at.0 == source) {
             Some(call) => {
                 matches!(call.callee, Callee::Own(next) if self.recycles_within(next, depth - 1))
