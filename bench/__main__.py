@@ -18,6 +18,7 @@ from bench import (
     footprint,
     groups,
     masking,
+    memcached,
     speed,
     table,
     tracing,
@@ -33,7 +34,7 @@ from tests.support.processes import SetupError
 
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
-SCENARIOS += ["apache", *filters.FILTERS, "tracing", "groups"]
+SCENARIOS += ["apache", "memcached", *filters.FILTERS, "tracing", "groups"]
 SCENARIOS += ["masking", "masking-nginx", "fallback"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
@@ -208,6 +209,10 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
     rows = measure_nginx(arguments, folder) if OF_NGINX.intersection(arguments.scenarios) else []
     if "apache" in arguments.scenarios:
         rows += measure_apache(arguments, folder / "apache")
+    if "memcached" in arguments.scenarios:
+        size = arguments.pairs, arguments.rounds
+        costs = memcached.measure(folder / "memcached", *size, same=arguments.aa)
+        rows += starmap(table.cpu_row, costs)
     for name, program in filters.FILTERS.items():
         if name in arguments.scenarios:
             progress(f"measuring: {name}")

@@ -12,6 +12,7 @@ import statistics
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.progress import progress
 from bench.servers import Server, Testbed
@@ -40,6 +41,17 @@ SCENARIOS = {
 }
 
 
+class Turn(NamedTuple):
+    """A running server, and one round of its client."""
+
+    server: Server
+    work: Callable[[], None]
+    operations: int
+
+
+Start = Callable[[Path], contextlib.AbstractContextManager[Turn]]
+
+
 @dataclass(frozen=True)
 class Round:
     """Nanoseconds for one operation."""
@@ -59,10 +71,19 @@ class Comparison:
 def compare(
     testbed: Testbed, stock: Path, hardened: Path, scenario: Scenario, pairs: int, rounds: int
 ) -> Comparison:
-    results = [
-        _run_pair(testbed, (stock, hardened), scenario, rounds, first=pair % 2)
-        for pair in range(pairs)
-    ]
+    @contextlib.contextmanager
+    def start(binary: Path) -> Iterator[Turn]:
+        with (
+            testbed.serve(binary, scenario.algorithm) as server,
+            _workload(server, testbed.tls, scenario) as work,
+        ):
+            yield Turn(server, work, scenario.operations)
+
+    return compare_turns(start, stock, hardened, pairs, rounds)
+
+
+def compare_turns(start: Start, stock: Path, hardened: Path, pairs: int, rounds: int) -> Comparison:
+    results = [_run_pair(start, (stock, hardened), rounds, first=pair % 2) for pair in range(pairs)]
     ratios = [[each.hardened / each.stock for each in pair] for pair in results]
     return Comparison(
         statistics.median(each.stock for pair in results for each in pair),
@@ -107,25 +128,20 @@ def _median_of_all(ratios: list[list[float]]) -> float:
     return statistics.median(ratio for pair in ratios for ratio in pair)
 
 
-def _run_pair(
-    testbed: Testbed, binaries: tuple[Path, Path], scenario: Scenario, rounds: int, first: int
-) -> list[Round]:
+def _run_pair(start: Start, binaries: tuple[Path, Path], rounds: int, first: int) -> list[Round]:
     order = [first, 1 - first]
     with contextlib.ExitStack() as stack:
-        turns = {}
-        for side in order:
-            server = stack.enter_context(testbed.serve(binaries[side], scenario.algorithm))
-            turns[side] = server, stack.enter_context(_workload(server, testbed.tls, scenario))
+        turns = {side: stack.enter_context(start(binaries[side])) for side in order}
         results = []
         for _ in range(1 + rounds):
-            times = {side: _cpu_time(*turns[side]) / scenario.operations for side in order}
+            times = {side: _cpu_time(*turns[side]) for side in order}
             results.append(Round(times[0], times[1]))
             order.reverse()
     # The first round pays for page faults and lazy initialisation.
     return results[1:]
 
 
-def _cpu_time(server: Server, work: Callable[[], None]) -> int:
+def _cpu_time(server: Server, work: Callable[[], None], operations: int) -> float:
     def counters() -> dict[int, int]:
         # The kernel brings a counter up to date when its thread goes to sleep.
         server.wait_until_idle()
@@ -137,7 +153,7 @@ def _cpu_time(server: Server, work: Callable[[], None]) -> int:
     # Apache has a thread that ends soon after the start.
     before = counters()
     work()
-    return sum(time - before.get(thread, 0) for thread, time in counters().items())
+    return sum(time - before.get(thread, 0) for thread, time in counters().items()) / operations
 
 
 @contextlib.contextmanager

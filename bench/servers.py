@@ -78,7 +78,7 @@ class Testbed:
             for path, size in FILES.items():
                 (nginx.html / path.lstrip("/")).write_bytes(os.urandom(size))
             [worker] = nginx.workers
-            yield _pinned(nginx.port, worker)
+            yield pinned(nginx.port, worker)
 
 
 class ApacheTestbed(Testbed):
@@ -91,10 +91,10 @@ class ApacheTestbed(Testbed):
             for path, size in FILES.items():
                 server.publish(path.lstrip("/"), os.urandom(size))
             [child] = server.children
-            yield _pinned(server.port, child)
+            yield pinned(server.port, child)
 
 
-def _pinned(port: int, worker: int) -> Server:
+def pinned(port: int, worker: int) -> Server:
     threads = processes.threads(worker)
     for thread in threads:
         os.sched_setaffinity(thread, CORES[-1:])
