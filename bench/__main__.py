@@ -19,6 +19,7 @@ from bench import (
     groups,
     masking,
     memcached,
+    sandbox,
     speed,
     table,
     tracing,
@@ -35,7 +36,7 @@ from tests.support.processes import SetupError
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
 SCENARIOS += ["apache", "memcached", *filters.FILTERS, "tracing", "groups"]
-SCENARIOS += ["masking", "masking-nginx", "fallback"]
+SCENARIOS += ["masking", "masking-nginx", "fallback", "sandbox"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -235,6 +236,12 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
         rows += measure_masked_nginx(arguments, folder / "masking-nginx")
     if "fallback" in arguments.scenarios:
         rows += measure_fallback(arguments, folder / "fallback")
+    if "sandbox" in arguments.scenarios:
+        progress("measuring: sandbox")
+        keyed, keyless = sandbox.measure(folder / "sandbox", arguments.pairs, same=arguments.aa)
+        title = f"sandbox, minizip round trip of {sandbox.MEGABYTES} MB"
+        rows.append(table.cpu_row(title, keyed, sandbox.LIMIT))
+        rows.append(table.ratio_row(f"without keys: {title}", keyless))
     return rows + audit_rows
 
 

@@ -46,7 +46,7 @@ def _start(command: list[str | Path], source: Path) -> subprocess.Popen[bytes]:
         return subprocess.Popen(pinned, stdin=data, stdout=subprocess.DEVNULL)
 
 
-def _nanoseconds(process: subprocess.Popen[bytes]) -> float:
+def cpu_nanoseconds(process: subprocess.Popen[bytes]) -> float:
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -73,7 +73,7 @@ def measure(program: Filter, folder: Path, pairs: int, *, same: bool) -> dict[st
         def start(side: int) -> subprocess.Popen[bytes]:
             return _start([(stock, hardened)[side], mode, *with_key], source)
 
-        return side_by_side(start, _nanoseconds, pairs)
+        return side_by_side(start, cpu_nanoseconds, pairs)
 
     return {
         f"encrypting {program.megabytes} MB": compare("-e", plain),

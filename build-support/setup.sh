@@ -126,7 +126,7 @@ for group; do
         nginx
         ;;
     bench)
-        packages apache2-bin ccrypt libmbedtls-dev libsodium-dev libwolfssl-dev pkgconf time wrk
+        packages apache2-bin ccrypt libmbedtls-dev libsodium-dev libwolfssl-dev minizip pkgconf time wrk
         services memcached
         ;;
     test)
@@ -137,7 +137,7 @@ for group; do
         has go || packages golang-go
         # Large programs and libraries to remove sequences from.
         packages libllvm14 libnettle8
-        packages apache2-bin ccrypt libmemcached-tools
+        packages apache2-bin ccrypt libmemcached-tools minizip
         services memcached vsftpd opensmtpd
         has node || packages nodejs
         ;;

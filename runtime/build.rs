@@ -45,6 +45,7 @@ fn main() {
         compile(".", "plain.o"),
         masked,
         compile("fallback", "fallback.o"),
+        compile("sandbox", "sandbox.o"),
     ] {
         run(object.arg("-r"), COMPILER);
     }
@@ -52,6 +53,11 @@ fn main() {
     link("masked.so", &["masked.o"]);
     link("fallback.so", &["plain.o", "fallback.o"]);
     link("masked-fallback.so", &["masked.o", "fallback.o"]);
+    link("sandbox.so", &["plain.o", "sandbox.o"]);
+    link(
+        "sandbox-fallback.so",
+        &["plain.o", "sandbox.o", "fallback.o"],
+    );
     // All but one of the `system` files need ld.so, or a C library in a file of its own.
     let shared = sources(".").into_iter();
     run(

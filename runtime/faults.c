@@ -4,7 +4,7 @@
 #include "heap.h"
 #include "own.h"
 #include "permissions.h"
-#include "signals.h"
+#include "sandbox/hooks.h"
 
 #include <errno.h>
 
@@ -24,8 +24,7 @@ static __thread struct step {
     greg_t instruction;
 } step;
 
-// PKRU as it will be once the handler returns.
-static uint32_t *saved_pkru(struct signal_frame *frame) {
+uint32_t *faults_saved_pkru(struct signal_frame *frame) {
     char *vectors = (char *)context_of(frame)->uc_mcontext.fpregs;
     uint32_t *pkru = (uint32_t *)(vectors + sealed.pkru_offset);
     uint64_t *components = (uint64_t *)(vectors + XSAVE_HEADER);
@@ -37,27 +36,31 @@ static uint32_t *saved_pkru(struct signal_frame *frame) {
 
 static uint32_t saved_keys(struct signal_frame *frame) {
     return sealed.uses_permissions ? HELD_IN(context_of(frame))
-                                   : *saved_pkru(frame) & sealed.key_bits;
+                                   : *faults_saved_pkru(frame) & sealed.key_bits;
 }
 
 static void set_saved_keys(struct signal_frame *frame, uint32_t keys) {
     if (sealed.uses_permissions)
         HELD_IN(context_of(frame)) = keys;
     else
-        *saved_pkru(frame) = (*saved_pkru(frame) & sealed.other_bits) | keys;
+        *faults_saved_pkru(frame) = (*faults_saved_pkru(frame) & sealed.other_bits) | keys;
 }
 
 static uint32_t keys_for(enum domain domain) {
     return domain == LONG_TERM ? sealed.open : sealed.connection;
 }
 
-static void start_step(struct signal_frame *frame, enum domain domain) {
+void faults_begin_step(struct signal_frame *frame) {
     ucontext_t *context = context_of(frame);
     greg_t *registers = context->uc_mcontext.gregs;
     unsigned long *mask = &context->uc_sigmask.__val[0];
     step = (struct step){true, saved_keys(frame), *mask, registers[REG_RIP]};
     *mask = ~(1UL << (SIGSEGV - 1) | 1UL << (SIGTRAP - 1));
     registers[REG_EFL] |= TRAP_FLAG;
+}
+
+static void start_step(struct signal_frame *frame, enum domain domain) {
+    faults_begin_step(frame);
     set_saved_keys(frame, keys_for(domain));
 }
 
@@ -70,6 +73,9 @@ static bool end_step(struct signal_frame *frame, int number) {
     if (trapped && registers[REG_RIP] == step.instruction)
         return true;
     step.active = false;
+    // An instruction may fault again, on a second page.
+    if (sandbox_end_step && number != SIGSEGV)
+        sandbox_end_step();
 #ifdef MASKED
     mask_step_end(frame);
 #endif
@@ -113,7 +119,7 @@ static bool decide(struct signal_frame *frame, enum domain domain, void *address
     return true;
 }
 
-static bool was_write(struct signal_frame *frame) {
+bool faults_was_write(struct signal_frame *frame) {
     return context_of(frame)->uc_mcontext.gregs[REG_ERR] & FAULT_WAS_WRITE;
 }
 
@@ -154,7 +160,7 @@ static bool mend_key_fault(struct signal_frame *frame) {
     if (!sealed.uses_permissions && is_on_protected_stack((uintptr_t)stack) &&
         saved_keys(frame) & ~sealed.connection)
         set_saved_keys(frame, keys_for(thread_stack_at(stack)));
-    else if (decide(frame, domain, frame->info.si_addr, was_write(frame)))
+    else if (decide(frame, domain, frame->info.si_addr, faults_was_write(frame)))
         start_step(frame, domain);
     return true;
 }
@@ -162,10 +168,12 @@ static bool mend_key_fault(struct signal_frame *frame) {
 static bool mend(struct signal_frame *frame, int number) {
     if (step.active && end_step(frame, number))
         return true;
+    if (sandbox_mend && sandbox_mend(frame, number))
+        return true;
     if (number != SIGSEGV || frame->info.si_code <= 0)
         return false;
 #ifdef MASKED
-    if (frame->info.si_code != SI_KERNEL && mask_mend(frame, was_write(frame)))
+    if (frame->info.si_code != SI_KERNEL && mask_mend(frame, faults_was_write(frame)))
         return true;
 #endif
     if (mend_key_fault(frame))

@@ -20,8 +20,14 @@ struct fault {
     size_t object_size;
 };
 
+// faults.c
+uint32_t *faults_saved_pkru(struct signal_frame *frame); // As it will be once the handler returns.
+bool faults_was_write(struct signal_frame *frame);
+// Makes the interrupted instruction a single step, with other signals held back.
+void faults_begin_step(struct signal_frame *frame);
+
 #ifdef MASKED
-// faults.c. For an access that is made for the interrupted code, at a real address. It returns only
+// For an access that is made for the interrupted code, at a real address. It returns only
 // if the domains' rules allow the access.
 void faults_judge(struct signal_frame *frame, uintptr_t address, bool writes);
 // Makes the interrupted instruction a single step, with the domain of that address open.
@@ -40,6 +46,8 @@ void name_code(uintptr_t address, char name[CODE_NAME_SIZE]);
 void violation_find_calls(struct fault *fault);
 _Noreturn void violation_stop(const struct fault *fault);
 void violation_log(const struct fault *fault, bool admitted);
+// For the sandbox. After the instruction come the calls that made the memory, or its function.
+void violation_log_loan(const struct fault *fault, const char *memory, const char *description);
 #ifdef MASKED
 _Noreturn void violation_stop_masked(uintptr_t instruction, const char *obstacle);
 #endif

@@ -1,7 +1,9 @@
 // Finds the plan and the domain's libraries among the loaded files, and connects them to the gate.
+#include "headers.h"
 #include "own.h"
 #include "permissions.h"
 #include "places.h"
+#include "sandbox/hooks.h"
 
 #include <gnu/libc-version.h>
 #include <link.h>
@@ -18,28 +20,6 @@ struct note {
 
 static struct note own_note;
 
-static size_t padded(size_t size, size_t alignment) {
-    return (size + alignment - 1) / alignment * alignment;
-}
-
-bool images_find_note(const struct dl_phdr_info *file, bool (*parse)(const char *, void *),
-                      void *result) {
-    for (const Elf64_Phdr *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum;
-         part++) {
-        const char *notes = (const char *)(file->dlpi_addr + part->p_vaddr);
-        size_t alignment = part->p_align == 8 ? 8 : 4;
-        for (size_t at = 0; part->p_type == PT_NOTE && at + sizeof(Elf64_Nhdr) <= part->p_memsz;) {
-            const Elf64_Nhdr *header = (const Elf64_Nhdr *)(notes + at);
-            if (header->n_type == NT_VERSION && header->n_namesz &&
-                parse((const char *)(header + 1), result))
-                return true;
-            at = padded(at + sizeof *header + header->n_namesz, alignment);
-            at = padded(at + header->n_descsz, alignment);
-        }
-    }
-    return false;
-}
-
 static bool parse_note(const char *text, void *result) {
     struct note *note = result;
     return sscanf(text, NOTE_FORMAT, note->plan_id, &note->image, &note->address) == 3;
@@ -49,37 +29,9 @@ static bool read_note(const struct dl_phdr_info *file, struct note *note) {
     return images_find_note(file, parse_note, note);
 }
 
-static const Elf64_Phdr *find_segment(const struct dl_phdr_info *file, unsigned type,
-                                      const void *holding) {
-    for (const Elf64_Phdr *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum;
-         part++)
-        if (part->p_type == type &&
-            (!holding || is_within((void *)(file->dlpi_addr + part->p_vaddr), part->p_memsz,
-                                   (uintptr_t)holding)))
-            return part;
-    return NULL;
-}
-
-static const char *soname_of(const struct dl_phdr_info *file) {
-    const Elf64_Phdr *dynamic = find_segment(file, PT_DYNAMIC, NULL);
-    const Elf64_Dyn *name = NULL;
-    uintptr_t strings = 0;
-    for (const Elf64_Dyn *entry = dynamic ? (void *)(file->dlpi_addr + dynamic->p_vaddr) : NULL;
-         entry && entry->d_tag != DT_NULL; entry++) {
-        if (entry->d_tag == DT_SONAME)
-            name = entry;
-        if (entry->d_tag == DT_STRTAB)
-            strings = entry->d_un.d_ptr;
-    }
-    // The dynamic linker relocates this entry only where it can write to it.
-    if (strings < file->dlpi_addr)
-        strings += file->dlpi_addr;
-    return name ? (const char *)strings + name->d_un.d_val : "";
-}
-
 static int find_tables(struct dl_phdr_info *file, size_t size, void *unused) {
     (void)size, (void)unused;
-    if (!find_segment(file, PT_LOAD, &sealed))
+    if (!images_segment(file, PT_LOAD, &sealed))
         return 0;
     if (!read_note(file, &own_note))
         stop_starting("%s holds no plan; harden the program again", file->dlpi_name);
@@ -123,6 +75,8 @@ static void link_image(const struct dl_phdr_info *file, const struct note *note)
     links->gate = harden_gate;
     if (permissions_may_serve())
         memcpy(links->setters, level_setters, sizeof links->setters);
+    if (sandbox_link)
+        sandbox_link(note->image, links);
     memcpy(links->pkru, &sealed, sizeof links->pkru);
     if (mprotect(links, PAGE, PROT_READ) != 0)
         stop_starting("cannot seal the gates of %s", file->dlpi_name);
@@ -139,7 +93,7 @@ static void link_library(const struct dl_phdr_info *file, unsigned image) {
 }
 
 static void find_code(const struct dl_phdr_info *file, const void *holding, struct span *code) {
-    const Elf64_Phdr *part = find_segment(file, PT_LOAD, holding);
+    const Elf64_Phdr *part = images_segment(file, PT_LOAD, holding);
     if (part)
         *code = (struct span){(const char *)file->dlpi_addr + part->p_vaddr, part->p_memsz};
 }
@@ -178,7 +132,7 @@ bool images_module(unsigned number, const char **stock_path, const char **name) 
 }
 
 static int find_images(struct dl_phdr_info *file, size_t size, void *unused) {
-    const char *soname = soname_of(file);
+    const char *soname = images_soname(file);
     for (unsigned image = 1; image < sealed.tables->image_count; image++)
         if (!strcmp(soname, sealed.images[image].soname))
             link_library(file, image);
@@ -229,7 +183,7 @@ static void map_lent_globals(void) {
 }
 
 static void set_relro(const struct dl_phdr_info *file, int protection) {
-    const Elf64_Phdr *relro = find_segment(file, PT_GNU_RELRO, NULL);
+    const Elf64_Phdr *relro = images_segment(file, PT_GNU_RELRO, NULL);
     if (!relro)
         return;
     // The same pages as the dynamic linker protects.

@@ -3,7 +3,7 @@
 
 #include "own.h"
 #include "places.h"
-#include "signals.h"
+#include "sandbox/hooks.h"
 
 #include <dlfcn.h>
 #include <setjmp.h>
@@ -34,7 +34,7 @@ static bool stays_inside(uintptr_t target, uintptr_t instruction) {
 }
 
 struct jump {
-    void (*real)(struct __jmp_buf_tag *, int);
+    jumper *real;
     struct __jmp_buf_tag *buffer;
     int value;
     struct position position; // The thread's, before the gate to `jump_inside`.
@@ -77,8 +77,7 @@ void jump_inside(const struct jump *request) {
     __builtin_unreachable();
 }
 
-static _Noreturn void jump(void (*real)(struct __jmp_buf_tag *, int), struct __jmp_buf_tag *buffer,
-                           int value) {
+static _Noreturn void jump(jumper *real, struct __jmp_buf_tag *buffer, int value) {
     uintptr_t target = saved_pointer(buffer, JMPBUF_RSP);
     if (thread.own_diverted)
         own_admission_abandon();
@@ -101,9 +100,16 @@ static _Noreturn void jump(void (*real)(struct __jmp_buf_tag *, int), struct __j
     __builtin_unreachable();
 }
 
+static _Noreturn void jump_anywhere(jumper *real, struct __jmp_buf_tag *buffer, int value) {
+    if (sandbox_jump)
+        sandbox_jump(jump, real, buffer, value, saved_pointer(buffer, JMPBUF_RSP),
+                     saved_pointer(buffer, JMPBUF_RIP));
+    jump(real, buffer, value);
+}
+
 #define JUMP(name)                                                                                 \
     EXPORT void name(struct __jmp_buf_tag buffer[1], int value) {                                  \
-        jump(NEXT(name), buffer, value);                                                           \
+        jump_anywhere(NEXT(name), buffer, value);                                                  \
     }
 
 JUMP(longjmp)

@@ -13,6 +13,7 @@
 #define SEALED_VECTORS 48
 #define SEALED_USES_PERMISSIONS 52
 #define SEALED_BIASES 56
+#define SEALED_PROGRAM_BITS 568
 
 #define VECTORS_SSE 0
 #define VECTORS_AVX 1
@@ -33,6 +34,7 @@
 #define THREAD_SITE_FRAME 72
 #define THREAD_OWN_DIVERTED 80
 #define THREAD_HELD 88
+#define THREAD_DELIVERING 92
 
 // Where a `table_gate`, read as one word, has its flags and its `lent_bytes`.
 #define MANY_ARGUMENTS_BIT 40

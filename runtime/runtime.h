@@ -44,6 +44,7 @@ struct __attribute__((aligned(PAGE))) sealed {
     uint32_t vectors;
     bool uses_permissions; // In place of keys; see `permissions.h`.
     uintptr_t biases[MOST_IMAGES];
+    uint32_t program_bits; // Those of the key that the sandbox closes, if there is one.
     char *heaps;
     size_t heap_size;
     size_t label_sizes[DOMAINS];
@@ -63,14 +64,15 @@ struct __attribute__((aligned(PAGE))) sealed {
     unsigned pkru_offset; // In an XSAVE area.
     int keys[DOMAINS];
     struct holders *holders;
-    char *lent_globals; // Ordinary memory with a byte for each place.
+    char *lent_globals;   // Ordinary memory with a byte for each place.
+    size_t sandbox_space; // The address space that it reserved, or 0 if there is no sandbox.
 };
 
 extern struct sealed sealed;
 
 // Whether some faults are let through, for which the runtime must know each object's site.
 static inline bool runs_single_steps(void) {
-    return sealed.log_name ||
+    return sealed.log_name || sealed.sandbox_space ||
            (sealed.permits && sealed.tables->permit_count && sealed.permits->fact == PERMIT_FIELD);
 }
 
@@ -106,6 +108,7 @@ struct thread {
         *site_frame; // With VERDICT_EITHER: the rbp and return address of the allocating call.
     uintptr_t own_diverted; // What `own_admitted_return` stands for on the stack.
     uint32_t held;          // Without keys: the level whose domains it keeps open.
+    int delivering;         // The signal that the next fault stands for; see `sandbox/gate.S`.
     bool is_ending;
 };
 

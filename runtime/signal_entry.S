@@ -56,7 +56,25 @@ function signal_entry
     // Returning from the signal restores every register.
     mov r12d, edi
     mov r13d, r8d
-    save_held
+    // Under a sandbox, the program's stacks have a key too.
+    mov r14d, [rip + sealed + SEALED_PROGRAM_BITS]
+    test r14d, r14d
+    jz 1f
+    not r14d
+    mov r15, rdx
+    xor ecx, ecx
+    rdpkru
+    and eax, r14d
+    write_pkru SEALED_CLOSED
+    mov rdx, r15
+1:  find_thread rax
+    mov eax, fs:[rax + THREAD_DELIVERING]
+    test eax, eax
+    jz 1f
+    mov edi, eax
+    mov r12d, eax
+    mov r13d, 1
+1:  save_held
     if_protected rsp, .Linside
     if_protected [rdx + UCONTEXT_RSP], .Linside
     cmp edi, SIGNAL_FAULT

@@ -1,6 +1,7 @@
 #include "signals.h"
 
 #include "permissions.h"
+#include "sandbox/hooks.h"
 
 #include <string.h>
 
@@ -41,12 +42,17 @@ static void dispatch(int number, siginfo_t *info, ucontext_t *context, bool has_
 }
 
 void signal_outside(struct signal_frame *frame, int number, bool has_handler) {
+    if (sandbox_mend && number != SIGSEGV && sandbox_mend(frame, number))
+        return;
     // A gate may have set this and not yet switched stacks.
     struct gate_frame *caller = thread.caller;
     unsigned held = HELD_IN(context_of(frame));
     if (sealed.uses_permissions)
         permissions_hold(LEVEL_OUTSIDE);
-    dispatch(number, &frame->info, context_of(frame), has_handler);
+    if (sandbox_dispatch)
+        sandbox_dispatch(dispatch, number, frame, has_handler);
+    else
+        dispatch(number, &frame->info, context_of(frame), has_handler);
     if (sealed.uses_permissions)
         permissions_hold(held);
     thread.caller = caller;

@@ -2,7 +2,7 @@
 #include "heap.h"
 #include "own.h"
 #include "permissions.h"
-#include "signals.h"
+#include "sandbox/hooks.h"
 
 #include <cpuid.h>
 #include <errno.h>
@@ -27,6 +27,7 @@ AT(sealed, gates, SEALED_GATES);
 AT(sealed, stacks, SEALED_STACKS);
 AT(sealed, stacks_size, SEALED_STACKS_SIZE);
 AT(sealed, biases, SEALED_BIASES);
+AT(sealed, program_bits, SEALED_PROGRAM_BITS);
 AT(thread, level, THREAD_LEVEL);
 AT(thread, verdict, THREAD_LEVEL + 1);
 AT(thread, caller, THREAD_CALLER);
@@ -38,6 +39,7 @@ AT(thread, site_frame, THREAD_SITE_FRAME);
 AT(thread, interruption, THREAD_INTERRUPTION);
 AT(thread, own_diverted, THREAD_OWN_DIVERTED);
 AT(thread, held, THREAD_HELD);
+AT(thread, delivering, THREAD_DELIVERING);
 AT(interruption, position, INTERRUPTION_POSITION);
 AT(interruption, caller, INTERRUPTION_CALLER);
 AT(gate_frame, rbp, GATE_FRAME_SIZE);
@@ -103,6 +105,8 @@ __attribute__((constructor)) static void start(void) {
     inspect_processor();
     sealed.cookie = random_word();
     images_start();
+    if (sandbox_start)
+        sandbox_start();
     if (IS_MASKED)
         mask_start();
     allocator_start();

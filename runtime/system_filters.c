@@ -25,6 +25,7 @@ static const struct rule {
     } conditions[2];
     bool only_for_log;
     bool only_without_keys;
+    bool only_for_sandbox;
 } rules[] = {
     {SYS_mmap, .conditions = {{2, EXACTLY, PROT_NONE}, {3, MAP_ANONYMOUS, MAP_ANONYMOUS}}},
     {SYS_mprotect, .conditions = {{2, PROT_EXEC, 0}}},
@@ -39,6 +40,8 @@ static const struct rule {
 #ifdef MASKED
     {.number = SYS_munmap},
 #endif
+    {SYS_madvise, .conditions = {{2, EXACTLY, MADV_DONTNEED}}, .only_for_sandbox = true},
+    {SYS_munmap, .only_for_sandbox = true},
     {SYS_write, .only_for_log = true},
     {SYS_fstat, .only_for_log = true},
     {SYS_futex, .conditions = {{1, ~(uint32_t)FUTEX_WAKE, FUTEX_WAIT_PRIVATE}},
@@ -89,7 +92,8 @@ static struct sock_filter *allow(struct sock_filter *at, const struct rule *rule
         at = require(at, FIELD(args) + one->argument * sizeof(uint64_t), one->mask, one->value,
                      next);
     bool is_idle = (rule->only_for_log && !sealed.log_name) ||
-                   (rule->only_without_keys && !sealed.uses_permissions);
+                   (rule->only_without_keys && !sealed.uses_permissions) ||
+                   (rule->only_for_sandbox && !sealed.sandbox_space);
     *at = is_idle ? STATEMENT(BPF_JMP | BPF_JA, 0) : ALLOW;
     return next;
 }

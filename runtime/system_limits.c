@@ -24,7 +24,7 @@ static struct rlimit as_asked(struct rlimit limit) {
 
 static rlim_t widened(rlim_t limit, rlim_t most) {
     rlim_t reserved = sealed.stacks_size + (DOMAINS + 1) * sealed.heap_size;
-    reserved += IS_MASKED ? planes_size : 0;
+    reserved += (IS_MASKED ? planes_size : 0) + sealed.sandbox_space;
     return most < reserved || limit > most - reserved ? most : limit + reserved;
 }
 

@@ -16,6 +16,7 @@ struct links {
     uint32_t pkru[5]; // The first five fields of `struct sealed`.
     void (*own_gate)(void);
     void (*setters[3])(void); // By level. Only an output that may run without keys has them.
+    void (*branch)(void);     // Only a sandboxed library has it.
 };
 
 struct table_image {
@@ -29,7 +30,7 @@ struct table_gate {
     uint32_t address;
     uint8_t image;
     uint8_t flags;
-    uint16_t lent_bytes;
+    uint16_t lent_bytes; // Into the sandbox: how many bytes of stack arguments it takes.
 };
 
 // With this bit, the bytes of `lent_bytes` are an offset from the first argument and a length.

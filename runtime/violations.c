@@ -192,6 +192,14 @@ static void append_location(struct record *record, struct location at) {
     append(record, "[\"%s\",%lu]", name, at.offset);
 }
 
+static void append_calls(struct record *record, const struct fault *fault) {
+    append(record, "\"calls\":[");
+    for (unsigned i = 0; i < fault->call_count; i++) {
+        append_location(record, locate(fault->calls[i]));
+        append(record, i + 1 < fault->call_count ? "," : "]}\n");
+    }
+}
+
 static void compose(struct record *record, const struct fault *fault, bool admitted) {
     append(record,
            "{\"kind\":\"harden-violation\",\"schema\":1,\"sources\":\"%s\",\"domain\":\"%s\","
@@ -202,11 +210,8 @@ static void compose(struct record *record, const struct fault *fault, bool admit
         append(record, "{\"size\":%zu,\"offset\":%zu,\"site\":", fault->object_size, fault->offset);
         append_location(record, locate_site(fault->site));
     }
-    append(record, fault->site ? "},\"calls\":[" : "null,\"calls\":[");
-    for (unsigned i = 0; i < fault->call_count; i++) {
-        append_location(record, locate(fault->calls[i]));
-        append(record, i + 1 < fault->call_count ? "," : "]}\n");
-    }
+    append(record, fault->site ? "}," : "null,");
+    append_calls(record, fault);
 }
 
 static int open_log(void) {
@@ -221,6 +226,15 @@ static bool is_still_open(void) {
 }
 
 // One write to a file opened for appending does not mix with those of other threads or processes.
+static bool write_record(const struct record *record) {
+    bool kept_open = is_still_open();
+    int file = kept_open ? log_file.file : open_log();
+    bool written = KERNEL(write, file, record->text, record->length) == (ssize_t)record->length;
+    if (!kept_open && file >= 0)
+        close(file);
+    return written || KERNEL(write, STDERR_FILENO, record->text, record->length) >= 0;
+}
+
 void violation_log(const struct fault *fault, bool admitted) {
     struct fault blamed;
     fault = blame_masked_code(fault, &blamed);
@@ -228,17 +242,23 @@ void violation_log(const struct fault *fault, bool admitted) {
         return;
     struct record record = {0};
     compose(&record, fault, admitted);
-    bool kept_open = is_still_open();
-    int file = kept_open ? log_file.file : open_log();
-    bool written = KERNEL(write, file, record.text, record.length) == (ssize_t)record.length;
-    if (!kept_open && file >= 0)
-        close(file);
-    if (!written && KERNEL(write, STDERR_FILENO, record.text, record.length) < 0)
-        return;
-    if (!admitted) {
+    if (write_record(&record) && !admitted) {
         describe(fault, record.text, sizeof record.text);
         say("allowed and logged: %s", record.text);
     }
+}
+
+void violation_log_loan(const struct fault *fault, const char *memory, const char *description) {
+    if (!is_new(fault))
+        return;
+    struct record record = {0};
+    append(&record,
+           "{\"kind\":\"harden-violation-of-sandbox\",\"schema\":1,\"sources\":\"%s\","
+           "\"wrote\":%s,\"memory\":\"%s\",",
+           sealed.tables->sources, fault->wrote ? "true" : "false", memory);
+    append_calls(&record, fault);
+    if (write_record(&record))
+        say("allowed and logged: %s", description);
 }
 
 // A server may lose the right to open the file, or change its root, before the first violation.

@@ -14,4 +14,4 @@ pub mod violations;
 pub use model::Model;
 pub use plan::Plan;
 pub use profile::Profile;
-pub use target::{Member, Selection, Target, digest, shown};
+pub use target::{Member, Sandboxed, Selection, Target, digest, shown};

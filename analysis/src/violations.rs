@@ -54,18 +54,30 @@ pub struct Violation {
     pub calls: Vec<Location>,
 }
 
+/// An access by sandboxed code to memory that it was not lent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Loan {
+    #[serde(skip_serializing)]
+    sources: String,
+    pub wrote: bool,
+    /// `heap`, `stack` or `other`.
+    pub memory: String,
+    /// The instruction, and then the calls that allocated the object, or one by the frame's function.
+    pub calls: Vec<Location>,
+}
+
 #[derive(Clone, Default)]
 pub struct Log {
     /// One for each domain and call chain, in the order of the file.
     pub violations: Vec<Violation>,
+    pub loans: Vec<Loan>,
 }
 
 fn without_mark(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
-/// `None` for the line that starts a log.
-fn parse_line(line: &[u8]) -> Result<Option<Violation>> {
+fn parse_line(line: &[u8], log: &mut Log) -> Result<()> {
     #[derive(Deserialize)]
     struct Header {
         kind: String,
@@ -77,15 +89,23 @@ fn parse_line(line: &[u8]) -> Result<Option<Violation>> {
         schema == SCHEMA,
         "has schema {schema}, and this version reads {SCHEMA}; upgrade harden"
     );
-    if kind == "harden-violations" {
-        return Ok(None);
-    }
-    let violation: Violation = serde_json::from_slice(line).map_err(damaged)?;
-    ensure!(
-        !violation.calls.is_empty(),
-        "names no instruction; delete the line"
-    );
-    Ok(Some(violation))
+    let calls = match kind.as_str() {
+        "harden-violations" => return Ok(()),
+        "harden-violation-of-sandbox" => {
+            let loan: Loan = serde_json::from_slice(line).map_err(damaged)?;
+            let count = loan.calls.len();
+            log.loans.push(loan);
+            count
+        }
+        _ => {
+            let violation: Violation = serde_json::from_slice(line).map_err(damaged)?;
+            let count = violation.calls.len();
+            log.violations.push(violation);
+            count
+        }
+    };
+    ensure!(calls > 0, "names no instruction; delete the line");
+    Ok(())
 }
 
 impl Log {
@@ -97,15 +117,15 @@ impl Log {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let mut violations = Vec::new();
+        let mut all = Self::default();
         let lines = without_mark(bytes).split(|&byte| byte == b'\n');
         for (line, number) in lines.map(<[u8]>::trim_ascii).zip(1..) {
             if !line.is_empty() {
-                violations.extend(parse_line(line).with_context(|| format!("line {number}"))?);
+                parse_line(line, &mut all).with_context(|| format!("line {number}"))?;
             }
         }
         let mut log = Self::default();
-        log.add(Self { violations });
+        log.add(all);
         Ok(log)
     }
 
@@ -114,6 +134,9 @@ impl Log {
         self.violations.extend(other.violations);
         let mut seen = std::collections::BTreeSet::new();
         (self.violations).retain(|v| seen.insert((v.sources.clone(), v.domain, v.calls.clone())));
+        self.loans.extend(other.loans);
+        let mut seen = std::collections::BTreeSet::new();
+        (self.loans).retain(|loan| seen.insert((loan.sources.clone(), loan.calls.clone())));
     }
 
     /// Addresses mean nothing in another build of a file.
@@ -126,15 +149,12 @@ impl Log {
             (theirs.clone()).all(|hash| expected.split(' ').any(|ours| ours == hash))
                 && theirs.any(|hash| input.starts_with(hash))
         };
-        let Some(stale) = self.violations.iter().find(|v| !fits(&v.sources)) else {
+        let of_loans = self.loans.iter().map(|loan| &loan.sources);
+        let mut all = self.violations.iter().map(|v| &v.sources).chain(of_loans);
+        let Some(stale) = all.find(|sources| !fits(sources)) else {
             return Ok(());
         };
-        let is_named = |hash: &str| {
-            stale
-                .sources
-                .split(' ')
-                .any(|start| hash.starts_with(start))
-        };
+        let is_named = |hash: &str| stale.split(' ').any(|start| hash.starts_with(start));
         let changed = target.members.iter().find(|m| !is_named(&m.sha256));
         let name = match changed {
             _ if !is_named(&input) => shown(target.input.path()),

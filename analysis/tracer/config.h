@@ -50,6 +50,7 @@ enum action {
     ACTION_BUFFER,          // It allocates the buffer of the stream in its first argument.
     ACTION_POOL,            // It hands out `length` bytes of an arena.
     ACTION_RESOLVE, // It is an IFUNC resolver, and the next hook is for the function that it picks.
+    ACTION_SANDBOXED, // It is a way into the sandbox, and takes the arguments in `expected`.
 };
 
 struct hook {

@@ -30,11 +30,12 @@ pub struct Analysis {
 impl Analysis {
     /// The stock files that have a rewritten copy in the folder of libraries, by its name.
     pub fn bundled(&self) -> impl Iterator<Item = (&str, &Image)> {
-        let members = self
+        let members = (self
             .target
             .members
             .iter()
-            .map(|m| (m.soname.as_str(), &m.image));
+            .chain(&self.target.sandboxed.libraries))
+        .map(|m| (m.soname.as_str(), &m.image));
         let own = self.plan.program.files.iter().skip(1);
         members.chain(own.map(|file| (file.name.as_str(), &file.image)))
     }
@@ -133,6 +134,10 @@ fn read_recordings(target: &Target, paths: &[PathBuf]) -> Result<(Vec<Option<Pro
 pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> Result<Analysis> {
     let Ingredients { loading, .. } = *ingredients;
     let mask = ingredients.masking.generator(&input)?;
+    ensure!(
+        mask.is_none() || loading.sandboxed.is_empty(),
+        "--sandbox: cannot be combined with --mask; leave out one of the two"
+    );
     let mut target = loading.load(input)?;
     let mut workloads = read_workloads(loading, &mut target, ingredients.profiles)?;
     // A mistake in the other files should not wait for the workloads.
@@ -179,7 +184,7 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
         .secrets
         .iter()
         .any(|s| s.exposed_because.is_none());
-    if target.members.is_empty() && !protects_own {
+    if target.members.is_empty() && target.sandboxed.is_empty() && !protects_own {
         bail!(workload.map_or_else(
             || nothing_to_protect(&target),
             |_| nothing_held(&target, &plan)

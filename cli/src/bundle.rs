@@ -29,7 +29,13 @@ struct Manifest {
     input: Source,
     libraries: Vec<Library>,
     program: Program,
+    sandbox: Option<Sandbox>,
     files: Vec<Written>,
+}
+
+#[derive(Deserialize)]
+struct Sandbox {
+    libraries: Vec<Library>,
 }
 
 #[derive(Deserialize)]
@@ -45,7 +51,7 @@ struct Library {
     source: Source,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Clone, Deserialize, PartialEq)]
 pub struct Source {
     pub path: PathBuf,
     pub sha256: String,
@@ -93,11 +99,12 @@ pub type Contents = (Source, Vec<(Source, PathBuf)>, Option<PathBuf>);
 pub fn contents(output: &Image) -> Result<Contents> {
     let folder = harden_elf::origin(output).join(libraries_folder(output).unwrap_or_default());
     let manifest = Manifest::open(&folder, is_static(output))?;
-    let own = manifest.program.files.into_iter().skip(1);
-    let bundled = manifest.libraries.into_iter().chain(own);
-    let bundled = bundled.map(|library| (library.source, folder.join(library.soname)));
+    let bundled = manifest
+        .bundled()
+        .map(|l| (l.source.clone(), folder.join(&l.soname)));
+    let bundled = bundled.collect();
     let runtime = (!is_static(output)).then(|| folder.join(SONAME));
-    Ok((manifest.input, bundled.collect(), runtime))
+    Ok((manifest.input, bundled, runtime))
 }
 
 fn missing() -> Verdict {
@@ -134,6 +141,12 @@ impl Manifest {
         Ok(manifest)
     }
 
+    fn bundled(&self) -> impl Iterator<Item = &Library> {
+        let sandboxed = self.sandbox.iter().flat_map(|sandbox| &sandbox.libraries);
+        let own = self.program.files.iter().skip(1);
+        self.libraries.iter().chain(own).chain(sandboxed)
+    }
+
     fn check(
         &self,
         file: &Written,
@@ -142,11 +155,7 @@ impl Manifest {
         runtime: Option<&[u8]>,
     ) -> Result<Verdict> {
         let is_unchanged = fingerprint(bytes).is_ok_and(|own| own == file.fingerprint);
-        let mut bundled = self
-            .libraries
-            .iter()
-            .chain(self.program.files.iter().skip(1));
-        let library = bundled.find(|library| match &file.name {
+        let library = self.bundled().find(|library| match &file.name {
             Some(name) => library.soname == *name,
             None => library.source == self.input,
         });

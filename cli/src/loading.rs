@@ -18,6 +18,9 @@ pub struct Loading {
     /// Libraries to leave as they are, by SONAME, file name or path; repeatable
     #[arg(long = "exclude", value_name = "GLOB")]
     excluded: Vec<String>,
+    /// Keep this library away from the program's heap, stack and secrets; repeatable
+    #[arg(long = "sandbox", value_name = "SONAME")]
+    pub sandboxed: Vec<String>,
     /// Look for libraries in this unpacked package or image first
     #[arg(long, value_name = "DIR")]
     sysroot: Option<PathBuf>,
@@ -48,6 +51,7 @@ impl Loading {
             models: self.models()?,
             modules,
             excluded: self.excluded.clone(),
+            sandboxed: self.sandboxed.clone(),
             sysroot: self.sysroot()?,
         };
         Target::load(input, selection)

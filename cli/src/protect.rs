@@ -25,7 +25,7 @@ const PLAN_ID_SIZE: usize = 32;
 #[derive(clap::Args)]
 #[group(args = ["run", "secret", "public", 
     "input", "output", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
-    "sysroot", "mask", "mask_generator", "fallback",
+    "sysroot", "mask", "mask_generator", "fallback", "sandboxed",
 ])]
 pub struct Args {
     /// The program or library to protect; it is never changed
@@ -191,5 +191,10 @@ fn plan_id(
     let mut named = parts.map(digest).concat();
     named.extend(plan.mask.map(Generator::name));
     named.extend(falls_back.then(|| digest(harden_runtime::FALLBACK_LIBRARY)));
+    if !target.sandboxed.is_empty() {
+        named.extend(target.sandboxed.names());
+        named.push_str(&digest(&serde_json::to_vec(&log.loans)?));
+        named.push_str(&digest(harden_runtime::sandbox::LIBRARY));
+    }
     Ok(digest(named.as_bytes())[..PLAN_ID_SIZE].to_owned())
 }

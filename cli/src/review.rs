@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::Result;
-use harden_analysis::violations::{Location, Log, Violation};
+use harden_analysis::violations::{Loan, Location, Log, Violation};
 use harden_analysis::{digest, shown};
 use harden_elf::{Image, Vaddr, printable};
 use serde_json::json;
@@ -68,10 +68,28 @@ fn write_violation(
     Ok(())
 }
 
+fn write_loan(out: &mut dyn Write, loan: &Loan, names: &[(&str, Names)]) -> io::Result<()> {
+    let (memory, role) = match loan.memory.as_str() {
+        "heap" => ("heap", "made by"),
+        "stack" => ("stack", "frame of"),
+        _ => ("memory", ""),
+    };
+    let verb = if loan.wrote { "wrote to" } else { "read" };
+    writeln!(
+        out,
+        "\nThe sandbox {verb} the program's {memory}; it would abort"
+    )?;
+    for (depth, call) in loan.calls.iter().enumerate() {
+        let role = ["at", role].get(depth).copied().unwrap_or("called by");
+        writeln!(out, "  {role:<11}{}", describe(call, names))?;
+    }
+    Ok(())
+}
+
 pub fn show(path: &Path, log: &Log, format: Format) -> Result<()> {
-    let result = json!({"schema": 1, "kind": "violations", "violations": log.violations});
+    let result = json!({"schema": 1, "kind": "violations", "violations": log.violations, "sandbox": log.loans});
     output::print(format, &result, |out| {
-        let (count, path_shown) = (log.violations.len(), shown(path));
+        let (count, path_shown) = (log.violations.len() + log.loans.len(), shown(path));
         let admitted = log.violations.iter().filter(|v| v.admitted).count();
         if count == 0 {
             return writeln!(out, "{path_shown}: no violations");
@@ -88,9 +106,10 @@ pub fn show(path: &Path, log: &Log, format: Format) -> Result<()> {
             .collect();
         (log.violations.iter())
             .try_for_each(|violation| write_violation(out, violation, &names))?;
+        (log.loans.iter()).try_for_each(|loan| write_loan(out, loan, &names))?;
         writeln!(
             out,
-            "\n--profile with this log gives each of these a gate. Delete the line of any that is a bug."
+            "\n--profile with this log allows each of these. Delete the line of any that is a bug."
         )
     })
 }

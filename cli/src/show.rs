@@ -37,7 +37,10 @@ pub struct Args {
 
 impl Args {
     fn asks_for_plan(&self) -> bool {
-        !self.profiles.is_empty() || !self.workloads.is_empty() || self.masking.mask
+        !self.profiles.is_empty()
+            || !self.workloads.is_empty()
+            || self.masking.mask
+            || !self.loading.sandboxed.is_empty()
     }
 }
 
@@ -49,7 +52,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     if let Some(recording) = recording.transpose()?.flatten() {
         ensure!(
             !args.asks_for_plan() && args.report.is_none(),
-            "{at}: is not a program or a library; leave out --mask, --profile, --run and --report"
+            "{at}: is not a program or a library; leave out --mask, --profile, --run, --sandbox and --report"
         );
         match recording {
             Recording::Profile(profile) => show_profile(&profile, format)?,
@@ -68,7 +71,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let report = if image.version_note(harden_runtime::NOTE_PREFIX).is_some() {
         ensure!(
             !args.asks_for_plan(),
-            "{at}: is already hardened; give --mask, --profile and --run with the original"
+            "{at}: is already hardened; give --mask, --profile, --run and --sandbox with the original"
         );
         // Only the runtime itself names no folder, and it lies in that folder.
         let folder = libraries_folder(&image).unwrap_or_default();

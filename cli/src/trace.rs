@@ -34,7 +34,7 @@ pub struct Args {
 pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
     ensure!(
         !args.workload.is_empty(),
-        "there is nothing to trace; give --run '{{}} ARGUMENTS' and --secret"
+        "there is nothing to trace; give --run '{{}} ARGUMENTS', and --secret or --sandbox"
     );
     let mut target = args.loading.load(args.loading.open(&args.input)?)?;
     let replacement = Replacement::check(&args.output, &args.input)?;
@@ -55,6 +55,7 @@ struct Summary<'a> {
     blocks: usize,
     holders: Vec<SecretHolder>,
     outlets: Vec<Outlet<'a>>,
+    sandboxed: Vec<&'a String>,
 }
 
 #[derive(Serialize)]
@@ -130,7 +131,11 @@ impl Summary<'_> {
                 printable(&file.sha256)
             )?;
         }
-        for (option, specs) in [("secret", &self.secrets), ("public", &self.public)] {
+        for (option, specs) in [
+            ("secret", &self.secrets),
+            ("public", &self.public),
+            ("sandbox", &self.sandboxed),
+        ] {
             (specs.iter())
                 .try_for_each(|spec| writeln!(out, "  --{option} {}", printable(spec)))?;
         }
@@ -178,6 +183,7 @@ pub fn show(workload: &Workload, format: Format) -> Result<()> {
         blocks: workload.blocks.len(),
         holders: (secret.map(|(holder, &held)| describe(workload, holder, held))).collect(),
         outlets: outlets.collect(),
+        sandboxed: workload.loans.sandboxed.iter().flatten().collect(),
     };
     output::print(format, &summary, |out| summary.write(out))
 }

@@ -24,7 +24,7 @@ EXPORT int harden_munmap(void *start, size_t size) {
     return (int)program_call(SYS_munmap, start, size);
 }
 
-EXPORT void *mmap(void *hint, size_t size, int protection, int flags, int file, off_t offset) {
+void *follow_mmap(void *hint, size_t size, int protection, int flags, int file, off_t offset) {
     bool replaces = sealed.uses_permissions && flags & MAP_FIXED;
     unsigned long signals = replaces ? permissions_lock() : 0;
     void *start = (void *)program_call(SYS_mmap, hint, size, (long)protection, (long)flags,
@@ -81,7 +81,9 @@ EXPORT void *harden_mremap(void *old, size_t old_size, size_t size, int flags, .
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name.
 #define SAME(name, function) EXPORT __typeof__(name) name __attribute__((alias(#function)))
-SAME(mmap64, mmap);
+// The sandbox has a wrapper of its own, which takes these two names and then comes here.
+SAME(mmap, follow_mmap) __attribute__((weak));
+SAME(mmap64, follow_mmap) __attribute__((weak));
 SAME(munmap, harden_munmap);
 SAME(mremap, harden_mremap);
 // Masking has a wrapper of its own, which takes these two names and then comes here.

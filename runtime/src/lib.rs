@@ -3,6 +3,7 @@
 pub mod embedded;
 pub mod groups;
 pub mod mask;
+pub mod sandbox;
 pub mod tables;
 
 /// The runtime as built, without tables.

@@ -10,7 +10,7 @@ use harden_elf::{Image, Relocation, Vaddr, abi};
 use harden_runtime::{FEW_ARGUMENT_BYTES, MANY_ARGUMENT_BYTES, wiped_bytes};
 
 use crate::profile::Place;
-use crate::{Profile, Target, shown};
+use crate::{Member, Profile, Target, shown};
 
 /// What a gate does to the long-term domain. Any gate opens the connection domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,39 +60,69 @@ pub fn has_many_arguments(image: &Image, cfg: &Cfg, entry: Vaddr) -> Result<bool
     Ok(bytes > FEW_ARGUMENT_BYTES)
 }
 
+fn stored(relocation: &Relocation) -> Vaddr {
+    Vaddr(relocation.addend as u64)
+}
+
+impl Gates {
+    /// All the references, and no gates yet.
+    pub(super) fn ways_into(member: &Member) -> Result<Self> {
+        let (image, cfg) = (&member.image, &member.cfg);
+        let has_resolvers = (image.dynamic_symbols().iter())
+            .any(|symbol| symbol.defined && symbol.kind == abi::STT_GNU_IFUNC)
+            || (image.relocations().iter()).any(|r| r.kind == abi::R_X86_64_IRELATIVE);
+        ensure!(
+            !has_resolvers,
+            "{}: it picks functions with IFUNC resolvers, which run before gates can; use a build \
+         without them",
+            shown(image.path())
+        );
+
+        let mut symbols: Vec<_> = member.exports().map(|s| (s.index, s.value)).collect();
+        // Assembly often leaves a function's symbol without a type.
+        let untyped = (image.dynamic_symbols().iter())
+            .filter(|s| s.defined && s.kind == abi::STT_NOTYPE && cfg.is_callable(s.value));
+        symbols.extend(untyped.map(|s| (s.index, s.value)));
+        let dynamic_tags: Vec<_> = [abi::DT_INIT, abi::DT_FINI]
+            .into_iter()
+            .filter_map(|tag| Some((tag, Vaddr(image.dynamic(tag)?))))
+            .collect();
+        let mut relocations = image.relocations().to_vec();
+        relocations.retain(|r| r.kind == abi::R_X86_64_RELATIVE && cfg.is_callable(stored(r)));
+        let mut loads = cfg.address_loads().to_vec();
+        loads.retain(|load| cfg.is_callable(load.target));
+
+        Ok(Self {
+            gates: Vec::new(),
+            symbols,
+            dynamic_tags,
+            relocations,
+            loads,
+        })
+    }
+
+    /// The functions that the references lead to.
+    pub(super) fn entries(&self) -> BTreeSet<Vaddr> {
+        (self.symbols.iter().map(|symbol| symbol.1))
+            .chain(self.dynamic_tags.iter().map(|tag| tag.1))
+            .chain(self.relocations.iter().map(stored))
+            .chain(self.loads.iter().map(|load| load.target))
+            .collect()
+    }
+}
+
 pub fn plan(target: &Target, profile: &Profile, index: usize) -> Result<Gates> {
     let member = &target.members[index];
     let (image, cfg) = (&member.image, &member.cfg);
-    let has_resolvers = (image.dynamic_symbols().iter())
-        .any(|symbol| symbol.defined && symbol.kind == abi::STT_GNU_IFUNC)
-        || (image.relocations().iter()).any(|r| r.kind == abi::R_X86_64_IRELATIVE);
-    ensure!(
-        !has_resolvers,
-        "{}: it picks functions with IFUNC resolvers, which run before gates can; use a build \
-         without them",
-        shown(image.path())
-    );
-
-    let mut symbols: Vec<_> = member.exports().map(|s| (s.index, s.value)).collect();
-    // Assembly often leaves a function's symbol without a type.
-    let untyped = (image.dynamic_symbols().iter())
-        .filter(|s| s.defined && s.kind == abi::STT_NOTYPE && cfg.is_callable(s.value));
-    symbols.extend(untyped.map(|s| (s.index, s.value)));
-    let mut dynamic_tags: Vec<_> = [abi::DT_INIT, abi::DT_FINI]
-        .into_iter()
-        .filter_map(|tag| Some((tag, Vaddr(image.dynamic(tag)?))))
-        .collect();
-    let stored = |relocation: &Relocation| Vaddr(relocation.addend as u64);
-    let mut relocations = image.relocations().to_vec();
-    relocations.retain(|r| r.kind == abi::R_X86_64_RELATIVE && cfg.is_callable(stored(r)));
-    let mut loads = cfg.address_loads().to_vec();
-    loads.retain(|load| cfg.is_callable(load.target));
-
-    let mut entries: BTreeSet<Vaddr> = (symbols.iter().map(|symbol| symbol.1))
-        .chain(dynamic_tags.iter().map(|tag| tag.1))
-        .chain(relocations.iter().map(stored))
-        .chain(loads.iter().map(|load| load.target))
-        .collect();
+    let ways = Gates::ways_into(member)?;
+    let mut entries = ways.entries();
+    let Gates {
+        mut symbols,
+        mut dynamic_tags,
+        mut relocations,
+        mut loads,
+        ..
+    } = ways;
     let model = target.model_of(index);
     let lends = (model.lends.iter()).map(|rule| (&rule.functions, rule.length));
     let wipes = (model.leftovers.iter())

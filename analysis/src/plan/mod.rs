@@ -12,6 +12,7 @@ mod masked;
 mod own_memory;
 pub mod program;
 mod runs;
+pub mod sandbox;
 mod tree;
 pub mod variables;
 mod verdicts;
@@ -32,6 +33,7 @@ pub use hints::Hints;
 pub use long_term::{Fact, GateReason, InnerGate, LongTerm, Permit, Point, Reach};
 pub use program::Program;
 pub use runs::{Moment, Run};
+pub use sandbox::Sandbox;
 pub use tree::{Edge, Next};
 pub use verdicts::{Answer, Verdict};
 pub use warnings::Warning;
@@ -76,6 +78,7 @@ pub struct Plan {
     pub long_term: LongTerm,
     pub globals: Globals,
     pub program: Program,
+    pub sandbox: Sandbox,
     /// Where masks come from, if secrets are masked.
     pub mask: Option<Generator>,
     /// For each member and own file, if they are.
@@ -182,6 +185,7 @@ impl Plan {
             let calls = local.iter_mut().flat_map(|own| &mut own.calls);
             calls.for_each(|gate| gate.hot = false);
         }
+        let sandbox = Sandbox::plan(target, workload, &program, &log)?;
         let mut plan = Self {
             members,
             local,
@@ -192,7 +196,13 @@ impl Plan {
                 .collect(),
             reach: long_term::find_reach(target, profile, &points, &long_term.gates),
             long_term,
-            warnings: [logged.warnings, program.warnings.clone()].concat(),
+            warnings: [
+                logged.warnings,
+                program.warnings.clone(),
+                sandbox.warnings.clone(),
+            ]
+            .concat(),
+            sandbox,
             program,
             heap,
             globals,

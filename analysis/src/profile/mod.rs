@@ -1,6 +1,7 @@
 //! What traces saw: places and tags, never a secret's bytes.
 
 mod append;
+pub mod loans;
 mod masking;
 mod merge;
 mod needs;

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::loans::Loans;
 use super::{Cost, Place, pairs};
 
 /// How many calls a [`Touch`] reaches up, and how many an allocation's chain does.
@@ -152,6 +153,8 @@ pub struct Workload {
     /// With the number of bytes.
     #[serde(with = "pairs")]
     pub outlets: BTreeMap<Outlet, u64>,
+    #[serde(flatten)]
+    pub loans: Loans,
 }
 
 impl Outlet {

@@ -126,6 +126,8 @@ impl Workload {
             Some("a place lies in none of its files")
         } else if !self.holders.keys().chain(self.touches.keys()).all(is_whole) {
             Some("a holder has no calls or no bytes")
+        } else if (self.loans.lent_frames.iter()).any(|&(_, low, high)| low >= high || high > 0) {
+            Some("a lent frame has no bytes")
         } else if (self.touches.values().flatten().chain(&self.handlers)).any(Vec::is_empty) {
             Some("a touch has no instruction")
         } else {

@@ -85,6 +85,7 @@ impl Workload {
     fn add(&mut self, other: Self, new: Renumber) {
         self.secrets.extend(other.secrets);
         self.public.extend(other.public);
+        self.loans.add(other.loans, new);
         for (at, length) in other.blocks {
             let known = self.blocks.entry(place(at, new)).or_default();
             *known = length.max(*known);

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 use glob::Pattern;
 use harden_elf::{Image, Sysroot, find_library_in, printable};
 
-use super::{Member, Target, refuse_hardened, shown};
+use super::{Member, Sandboxed, Target, refuse_hardened, shown};
 use crate::Model;
 use crate::plan::Warning;
 
@@ -19,6 +19,7 @@ pub struct Selection {
     pub models: Vec<Model>,
     pub modules: Vec<PathBuf>,
     pub excluded: Vec<String>,
+    pub sandboxed: Vec<String>,
     pub sysroot: Option<Sysroot>,
 }
 
@@ -67,12 +68,14 @@ impl Target {
             members: Vec::new(),
             left_out: Vec::new(),
             warnings: Vec::new(),
+            sandboxed: Sandboxed::default(),
             sysroot: selection.sysroot,
             input_cfg: OnceLock::new(),
         };
         for model in target.choose(&selection.models) {
             target.add(model)?;
         }
+        target.sandboxed = Sandboxed::find(&target, &selection.sandboxed)?;
         target.warn_of_idle_globs();
         target.warn_of_stand_ins();
         Ok(target)

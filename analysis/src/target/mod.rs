@@ -1,6 +1,7 @@
 //! A program, the libraries that it loads, and which of them form the domain.
 
 mod load;
+mod sandboxed;
 mod wrappers;
 
 use std::collections::{HashMap, HashSet};
@@ -14,6 +15,7 @@ use harden_elf::{Image, Library, Symbol, Sysroot, Vaddr, abi, printable};
 use sha2::{Digest, Sha256};
 
 pub use load::Selection;
+pub use sandboxed::Sandboxed;
 
 use crate::Model;
 use crate::plan::Warning;
@@ -31,7 +33,7 @@ pub fn digest(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))
 }
 
-/// A library of the domain.
+/// A library of the domain, or of the sandbox.
 #[derive(Clone)]
 pub struct Member {
     pub soname: String,
@@ -57,6 +59,7 @@ pub struct Target {
     /// One for each model that fits and is not among `models`.
     pub left_out: Vec<Warning>,
     pub warnings: Vec<Warning>,
+    pub sandboxed: Sandboxed,
     sysroot: Option<Sysroot>,
     excluded: Vec<glob::Pattern>,
     input_cfg: OnceLock<Option<Cfg>>,
@@ -133,6 +136,7 @@ impl Target {
             members: self.members[self.members_of(model)].to_vec(),
             left_out: Vec::new(),
             warnings: Vec::new(),
+            sandboxed: Sandboxed::default(),
             sysroot: self.sysroot.clone(),
             excluded: self.excluded.clone(),
             input_cfg: OnceLock::new(),

@@ -44,6 +44,7 @@ pub enum Action {
     Buffer,
     Pool,
     Resolve,
+    Sandboxed,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -9,24 +9,27 @@
 
 // A fact is a word that holds its kind and its length, and that many words. `facts.rs` reads them.
 enum fact {
-    FACT_FILE,     // An image's key, its role, and its path.
-    FACT_BLOCK,    // Place, length.
-    FACT_CALL,     // Place, place or 0.
-    FACT_INDIRECT, // Place, place.
-    FACT_COST,     // Place, calls, accesses.
-    FACT_WORKER,   // Place.
-    FACT_REACH,    // Place, place or 0.
-    FACT_HELD,     // Marks, holder.
-    FACT_TOUCH,    // A count, that many places, holder.
-    FACT_OUTLET,   // Destination, whether a copy, bytes, places.
-    FACT_READ,     // A source's number.
-    FACT_VALUE,    // A secret's bytes, for a second run to look for.
-    FACT_POOL,     // A function, its size argument, and the holder that it seems to hand out.
-    FACT_ARENA,    // A function, and the holder of which it did hand out a piece.
-    FACT_NO_POOL,  // A function that turned out to be no plain allocator.
-    FACT_LEAK,     // Place, kind of memory, share, and a change in the count of repeats.
-    FACT_CHECKED,  // Secret writes, and values that the history dropped.
-    FACT_HANDLER,  // Places.
+    FACT_FILE,         // An image's key, its role, and its path.
+    FACT_BLOCK,        // Place, length.
+    FACT_CALL,         // Place, place or 0.
+    FACT_INDIRECT,     // Place, place.
+    FACT_COST,         // Place, calls, accesses.
+    FACT_WORKER,       // Place.
+    FACT_REACH,        // Place, place or 0.
+    FACT_HELD,         // Marks, holder.
+    FACT_TOUCH,        // A count, that many places, holder.
+    FACT_OUTLET,       // Destination, whether a copy, bytes, places.
+    FACT_READ,         // A source's number.
+    FACT_VALUE,        // A secret's bytes, for a second run to look for.
+    FACT_POOL,         // A function, its size argument, and the holder that it seems to hand out.
+    FACT_ARENA,        // A function, and the holder of which it did hand out a piece.
+    FACT_NO_POOL,      // A function that turned out to be no plain allocator.
+    FACT_LEAK,         // Place, kind of memory, share, and a change in the count of repeats.
+    FACT_CHECKED,      // Secret writes, and values that the history dropped.
+    FACT_HANDLER,      // Places.
+    FACT_LENT,         // A holder that sandboxed code touched.
+    FACT_WAY,          // An exported function, an argument, and what became of it.
+    FACT_SHARED_FRAME, // The place of a frame that another thread's sandboxed code touched.
 };
 
 // Connects, and reads the configuration.

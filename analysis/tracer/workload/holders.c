@@ -32,7 +32,7 @@ struct holder *holder_find(enum holder_kind kind, const uint64_t *words, unsigne
     *holder = (struct holder){.id = holders.used, .kind = kind, .word_count = count};
     for (unsigned i = 0; i < count; i++)
         holder->words[i] = words[i];
-    if (kind == HOLDER_GLOBAL || kind == HOLDER_THREAD_LOCAL) {
+    if (kind == HOLDER_GLOBAL || kind == HOLDER_THREAD_LOCAL || kind == HOLDER_LENT_FRAME) {
         holder->marked = store_take(MARK_COUNT * sizeof *holder->marked);
         for (enum mark mark = 0; mark < MARK_COUNT; mark++)
             holder->marked[mark] = (struct ranges){.holder = holder, .mark = mark};
@@ -145,6 +145,18 @@ void holder_mark(struct holder *holder, enum mark mark, uint64_t low, uint64_t h
     }
 }
 
+static void cover(struct ranges *ranges, uint64_t *low, uint64_t *high) {
+    if (!covering(ranges, *low, *high))
+        add_range(ranges, *low, *high);
+    const struct item *item = search(ranges, *high);
+    *low = item->low;
+    *high = item->high;
+}
+
+void holder_cover(struct holder *holder, enum mark mark, uint64_t *low, uint64_t *high) {
+    cover(&holder->marked[mark], low, high);
+}
+
 static void send_touch(const struct holder *holder, uint32_t touch, uint64_t low, uint64_t high) {
     uint64_t words[1 + TOUCH_DEPTH];
     words[0] = context_places(touch, words + 1);
@@ -165,11 +177,7 @@ void holder_touch(struct holder *holder, uint32_t touch, uint64_t *low, uint64_t
     struct ranges *ranges = (struct ranges *)*found;
     ranges->holder = holder;
     ranges->touch = touch;
-    if (!covering(ranges, *low, *high))
-        add_range(ranges, *low, *high);
-    const struct item *item = search(ranges, *high);
-    *low = item->low;
-    *high = item->high;
+    cover(ranges, low, high);
 }
 
 void holders_flush(void) {

@@ -16,6 +16,7 @@ enum holder_kind {
     HOLDER_THREAD_LOCAL, // Likewise.
     HOLDER_ENVIRONMENT,  // A name.
     HOLDER_OTHER,        // One of the following.
+    HOLDER_LENT_FRAME,   // A place. Its marked bytes are those that sandboxed code touched.
 };
 
 enum other { OTHER_UNKNOWN, OTHER_ARGUMENTS, OTHER_BREAK, OTHER_SHARED, OTHER_SYSTEM };
@@ -74,6 +75,8 @@ struct holder *holder_of_frame(const struct activation *frame);
 void holder_append(const struct holder *holder, uint64_t low, uint64_t high);
 bool holder_has(const struct holder *holder, enum mark mark, uint64_t low, uint64_t high);
 void holder_mark(struct holder *holder, enum mark mark, uint64_t low, uint64_t high);
+// Marks a variable's bytes, and widens the range to all around them that have the mark.
+void holder_cover(struct holder *holder, enum mark mark, uint64_t *low, uint64_t *high);
 // Widens the range to all that is known to be touched by the same.
 void holder_touch(struct holder *holder, uint32_t touch, uint64_t *low, uint64_t *high);
 

@@ -16,7 +16,8 @@ struct object {
     unsigned image;        // That it is part of, or 0.
     bool is_read_only;
     bool is_stream_buffer;
-    bool is_shared;          // A mapping whose contents a file or another process gets.
+    bool is_shared; // A mapping whose contents a file or another process gets.
+    bool made_in_sandbox;
     const struct hook *pool; // That handed it out.
     uint64_t read_in_call;   // The latest call of its allocator that read it.
     bool is_stale; // A piece that held data when it was handed out, and is still unwritten.

@@ -8,6 +8,7 @@
 #include "../words.h"
 #include "facts.h"
 #include "files.h"
+#include "loans.h"
 #include "marks.h"
 #include "pools.h"
 #include "values.h"
@@ -62,6 +63,10 @@ void memory_touch(struct task *task, struct instruction *at, uintptr_t address, 
     EACH_SPOT(task, spot, start, stop, address, end) {
         if (spot.object && spot.object->pool)
             pools_check_access(task, spot.object, address, end, stores);
+        // What a touch narrows must not end this spot early.
+        struct spot lent = spot;
+        if (!task->in_allocator)
+            loans_touch(task, &lent, start, stop);
         touch_spot(task, at, &spot, start, stop);
         // A length that runs on into nothing is no buffer's.
         if (!spot.object && !spot.frame && size > VECTOR_SIZE)
@@ -116,8 +121,10 @@ uint8_t *memory_missed(struct task *task, const struct access *access, uintptr_t
             memory_touch(task, access->at, address, access->size, !access->loads);
         bool is_known = spot.object && spot.holder && spot.holder == memo->holder &&
                         !holder_is_variable(spot.holder);
+        end = end < spot.high ? end : spot.high;
         if (!is_known)
-            touch_spot(task, access->at, &spot, address, end < spot.high ? end : spot.high);
+            touch_spot(task, access->at, &spot, address, end);
+        loans_touch(task, &spot, address, end);
     }
     remember(memo, &spot, access, address);
     return tags;

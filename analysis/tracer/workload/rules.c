@@ -2,6 +2,7 @@
 
 #include "../words.h"
 #include "facts.h"
+#include "loans.h"
 #include "marks.h"
 #include "memory.h"
 #include "pools.h"
@@ -62,6 +63,11 @@ static void enter_allocator(struct task *task, struct awaited *call) {
     if (call->hook->action != ACTION_ALLOCATE) {
         call->arguments[0] = config_real(call->arguments[0]);
         old = layout_object(LEVEL_BLOCK, call->arguments[0]);
+    }
+    if (old && call->hook->action == ACTION_REALLOCATE) {
+        struct spot spot;
+        layout_find(task, old->start, &spot);
+        loans_touch(task, &spot, old->start, old->start + 1);
     }
     if (old && old->start == call->arguments[0] && call->hook->action == ACTION_FREE) {
         layout_remove(LEVEL_BLOCK, old->start, old->end);
@@ -190,7 +196,13 @@ void rules_enter(struct task *task, struct instruction *entry, const dr_mcontext
     const struct notes *known = find_hooks(entry);
     const struct hook *end = config.hooks + known->hooks_end;
     for (call.hook = config.hooks + known->first_hook; call.hook < end; call.hook++) {
-        if (!config_hook_is_at(call.hook, entry->image, entry->offset) || !enter(task, &call))
+        if (!config_hook_is_at(call.hook, entry->image, entry->offset))
+            continue;
+        if (call.hook->action == ACTION_SANDBOXED) {
+            loans_enter(task, entry, call.arguments, call.hook->expected);
+            continue;
+        }
+        if (!enter(task, &call))
             continue;
         if (task->awaited_count == MOST_PENDING)
             fail("hooked calls are nested too deeply");
@@ -237,6 +249,7 @@ static void leave_allocator(struct task *task, const struct awaited *call, uint6
         return;
     }
     const struct awaited *outer = newest(task);
+    block.made_in_sandbox = task->top->in_sandbox;
     block.is_stream_buffer = outer && outer->hook->action == ACTION_BUFFER;
     block.holder =
         block.is_stream_buffer

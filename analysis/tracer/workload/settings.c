@@ -69,6 +69,9 @@ bool observer_configure(const char *kind, struct fields *fields) {
         settings.checks_leaks = true;
         settings.runtime = config_number(fields);
         settings.own_call = config_number(fields);
+    } else if (!strcmp(kind, "side")) {
+        struct image_settings *image = read_image(fields);
+        image->side = config_number(fields);
     } else if (!strcmp(kind, "static")) {
         read_image(fields)->is_static = true;
     } else if (!strcmp(kind, "thread-local")) {

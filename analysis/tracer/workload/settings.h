@@ -25,7 +25,11 @@ struct source {
     struct source *next;
 };
 
+// Whose rights its code has. A library that a sandboxed one needs has those of its caller.
+enum side { SIDE_PROGRAM, SIDE_SANDBOXED, SIDE_CALLERS };
+
 struct image_settings {
+    enum side side;
     struct span {
         uint64_t start;
         uint64_t end;

@@ -3,6 +3,7 @@
 #include "../instrument.h"
 #include "../shadow.h"
 #include "facts.h"
+#include "loans.h"
 #include "marks.h"
 
 enum { MOST_CONTEXTS = 1 << 28, RETURN_ADDRESS = 8 };
@@ -39,7 +40,8 @@ unsigned context_places(uint32_t context, uint64_t places[TOUCH_DEPTH]) {
 void stack_settle(struct task *task) {
     const struct activation *top = task->top;
     task->path = top->path;
-    task->key = (uint64_t)top->context << 2 | task->in_allocator << 1 | top->is_picked;
+    task->key = (uint64_t)top->context << 3 | top->in_sandbox << 2 | task->in_allocator << 1 |
+                top->is_picked;
     uintptr_t region = top->slot & ~(REGION_SIZE - 1);
     task->frame_floor = top->slot - region > LARGEST_FRAME ? top->slot - LARGEST_FRAME : region;
     task->frame_high = top->slot + RETURN_ADDRESS;
@@ -73,6 +75,7 @@ struct activation *stack_push(struct task *task, struct instruction *call, bool 
     top->call_is_own = is_own;
     top->is_picked = false;
     top->in_model = call && !is_own && caller->in_model;
+    top->in_sandbox = call && caller->in_sandbox;
     stack_settle(task);
     return top;
 }
@@ -108,6 +111,7 @@ void stack_cross(struct task *task, struct instruction *first, bool may_be_own) 
         return;
     if (top->lowest_secret < top->slot && task->code->raises_stack)
         marks_release_frame(top);
+    loans_cross(task, first);
     uint32_t context = top->context;
     if (may_be_own && first->image && !top->is_picked) {
         top->entry = top->entry ? top->entry : first;

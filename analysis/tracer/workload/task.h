@@ -106,6 +106,7 @@ struct activation {
     bool call_is_own;
     bool is_picked;
     bool in_model;
+    bool in_sandbox;
 };
 
 struct awaited {
@@ -146,6 +147,7 @@ struct task {
     struct visit *leading; // It ended in an indirect branch, whose target has not run yet.
     struct instruction *leading_at;
 
+    struct handed *handed;
     bool in_allocator;
     const struct hook *in_pool;    // The outermost of the pools' allocators that is running.
     uint64_t serial_at_pool_entry; // Also tells its calls apart.

@@ -152,9 +152,11 @@ static void map(struct task *task, uintptr_t start) {
     unmap(start, end);
     if (task->in_allocator)
         return;
-    if (!stack_called_by_system(task))
+    if (!stack_called_by_system(task)) {
         add_mapping(start, end, holder_of_chain(task, HOLDER_MAPPING, NULL, 0),
                     argument[3] & MAP_SHARED);
+        layout_object(LEVEL_MAPPING, start)->made_in_sandbox = task->top->in_sandbox;
+    }
     int file = (int)argument[4];
     const struct source *source = argument[3] & MAP_ANONYMOUS ? NULL : files_source(file);
     if (source && !source->is_public) {

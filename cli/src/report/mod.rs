@@ -7,6 +7,7 @@ mod html;
 mod masking;
 mod names;
 mod program;
+mod sandbox;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,6 +26,7 @@ use domains::{Domains, Files};
 pub use file::ReportFile;
 use masking::Masking;
 pub use names::Names;
+use sandbox::Sandbox;
 
 pub const MANIFEST: &str = "harden.json";
 const SCHEMA: u32 = 1;
@@ -56,6 +58,8 @@ pub struct Report {
     program: program::Program,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     mask: Option<Masking>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sandbox: Option<Sandbox>,
     removed_sequences: Vec<Removed>,
     warnings: Vec<Warning>,
     #[serde(default)]
@@ -230,6 +234,7 @@ impl Report {
             stream_buffers: plan.heap.protect_streams,
             program,
             mask: Masking::of_plan(analysis, &files),
+            sandbox: Sandbox::of_plan(analysis),
             removed_sequences: Vec::new(),
             warnings: [plan.warnings.clone(), about_secrets].concat(),
             files: Vec::new(),
@@ -262,6 +267,9 @@ impl Report {
         if let Some(mask) = &mut report.mask {
             mask.add_files(outputs, &input.to_string_lossy());
         }
+        report
+            .warnings
+            .extend(outputs.iter().filter_map(sandbox::ungated));
         if let Some(log) = log {
             report.on_violation = "log".to_owned();
             report.warnings.push(Warning {
@@ -287,8 +295,13 @@ impl Report {
             .files
             .iter()
             .map(|f| (f.name.as_str(), &f.source));
-        (libraries.chain(own).chain([("", &self.input)]))
-            .map(|(name, source)| (name, Path::new(&source.path), source.sha256.as_str()))
+        let sandboxed = self.sandbox.iter().flat_map(|sandbox| &sandbox.libraries);
+        let sandboxed = sandboxed.map(|l| (l.soname.as_str(), &l.source));
+        (libraries
+            .chain(own)
+            .chain(sandboxed)
+            .chain([("", &self.input)]))
+        .map(|(name, source)| (name, Path::new(&source.path), source.sha256.as_str()))
     }
 
     /// Reads the manifest in an output's folder of libraries.

@@ -7,7 +7,7 @@ use harden_analysis::plan::Reason;
 use harden_analysis::shown;
 use harden_elf::printable;
 
-use super::{Allocation, Library, Masking, Report, Table};
+use super::{Allocation, Library, Masking, Report, Sandbox, Table};
 
 const FALLBACK: &str = "Without protection keys it uses page permissions: while any thread is \
                         inside a domain, that domain is open to all threads";
@@ -21,6 +21,14 @@ impl Report {
                 imports => format!("{file} imports {}: {text}", imports.join(", ")),
             })
         })
+    }
+
+    fn fallback_text(&self) -> Option<String> {
+        let more = match self.sandbox {
+            Some(_) => ", and nothing is closed to the sandbox once there is a second thread",
+            None => "",
+        };
+        self.fallback.as_ref().map(|_| format!("{FALLBACK}{more}"))
     }
 
     fn protected_sites(&self) -> impl Iterator<Item = &Allocation> {
@@ -42,8 +50,11 @@ impl Report {
         if let Some(mask) = &self.mask {
             writeln!(out, "{}", mask.summary())?;
         }
-        if self.fallback.is_some() {
-            writeln!(out, "{FALLBACK}")?;
+        if let Some(sandbox) = &self.sandbox {
+            writeln!(out, "{}", printable(&sandbox.summary()))?;
+        }
+        if let Some(fallback) = self.fallback_text() {
+            writeln!(out, "{fallback}")?;
         }
         if self.libraries.is_empty() {
             return Ok(());
@@ -76,7 +87,8 @@ impl Report {
             "output" => format!(
                 "Hardened from {} by harden {harden_version}, with {means}.{}",
                 input.path,
-                (self.fallback.as_ref()).map_or(String::new(), |_| format!(" {FALLBACK}."))
+                self.fallback_text()
+                    .map_or(String::new(), |text| format!(" {text}."))
             ),
             _ => format!("{} would be protected with {means}.", input.path),
         })
@@ -86,6 +98,7 @@ impl Report {
     pub(super) fn tables(&self) -> impl Iterator<Item = Table> {
         let own = self.program.tables().into_iter();
         own.chain(self.mask.iter().flat_map(Masking::tables))
+            .chain(self.sandbox.iter().flat_map(Sandbox::tables))
             .filter(|table| !table.2.is_empty())
     }
 
@@ -220,6 +233,9 @@ impl Report {
         writeln!(out, "{}", self.headline())?;
         if let Some(mask) = &self.mask {
             writeln!(out, "{}", printable(&mask.summary()))?;
+        }
+        if let Some(sandbox) = &self.sandbox {
+            writeln!(out, "{}", printable(&sandbox.summary()))?;
         }
         for (title, _, rows) in self.tables() {
             writeln!(out, "\n{title} ({})", rows.len())?;

@@ -10,8 +10,9 @@ use super::liveness;
 use super::loaded::Loaded;
 use super::machine::{self, Effect, FLAGS, NAMES, RSP, State};
 use super::operation::{Flow, Operation, Place};
+use super::plan::{LINK_BRANCH, Membership};
 use super::record::{Edit, MovedData, Original};
-use super::shapes::INSETS;
+use super::shapes::{GATED_BRANCHES, INSETS};
 use super::template;
 use super::value::{Unknown, Unknowns, Value};
 use crate::xed::{self, Instruction};
@@ -189,7 +190,11 @@ impl Prover<'_> {
         let instruction = (self.file.instruction(at))
             .ok_or_else(|| format!("leads to {at:#x}, where there is no instruction"))?;
         let mut operation = Operation::of(&instruction);
-        if let Some(end) = self.run_inset(&mut path.state, at) {
+        let mut end = None;
+        if let Some(gated) = self.gated_branch(at) {
+            (operation, end) = (gated.0, Some(gated.1));
+            path.state.step(&operation, &mut self.unknowns);
+        } else if let Some(end) = self.run_inset(&mut path.state, at) {
             (operation.flow, operation.end) = (Flow::Next, end);
         } else {
             self.fold_inverted_push(&mut operation);
@@ -200,8 +205,24 @@ impl Prover<'_> {
         // A signal handler may overwrite what lies below rsp.
         let top = &path.state.registers[RSP];
         (path.saved).retain(|(slot, _)| slot.above(top).is_some_and(|bytes| bytes >= 0));
-        self.replacement.push(at..operation.end);
+        self.replacement.push(at..end.unwrap_or(operation.end));
         Ok((instruction, operation))
+    }
+
+    /// The branch that it counts as, and where it ends.
+    fn gated_branch(&self, at: u64) -> Option<(Operation, u64)> {
+        let found =
+            (GATED_BRANCHES.iter()).find_map(|shape| template::matches(self.file, at, shape))?;
+        let links = Membership::of(self.file).ok()??.image?.1;
+        let load = found
+            .wrapped
+            .as_ref()
+            .filter(|_| found.get("branch") == links.checked_add(LINK_BRANCH))?;
+        let mut after = xed::sweep(self.file.rest(load.end()), load.end());
+        let mut branch = Operation::of(&after.find(|next| next.mnemonic() != "NOP")?);
+        branch.operands[0].place = Operation::of(load).place(1)?;
+        branch.end = found.get("back").unwrap_or(found.end);
+        Some((branch, found.end))
     }
 
     fn run_inset(&mut self, state: &mut State, at: u64) -> Option<u64> {

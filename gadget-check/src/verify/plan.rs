@@ -11,6 +11,7 @@ const NOTE_PREFIX: &str = "harden ";
 
 /// The words of `struct links`, by their names in `shapes.rs`.
 pub const LINKS: [(&str, u64); 3] = [("level_offset", 0), ("gate", 8), ("own_gate", 40)];
+pub const LINK_BRANCH: u64 = 72;
 pub const VERDICTS: [u64; 3] = [1, 2, 3];
 
 /// With the image that comes after those that are counted.

@@ -85,6 +85,19 @@ pub const STUBS: &[&[&str]] = &[
     &own_gate("jnbe {function}"),
 ];
 
+/// A sandboxed library's indirect call and tail call, by way of the runtime's gate. Each counts as a
+/// branch to what it loads, and the call returns to `back`.
+pub const GATED_BRANCHES: [&[&str]; 2] = [
+    &[
+        "mov r11, *",
+        "?nop",
+        "call qword ptr [{branch}]",
+        "?nop",
+        "jmp {back}",
+    ],
+    &["mov r11, *", "?nop", "jmp qword ptr [{branch}]"],
+];
+
 /// Code that may stand among moved instructions, although their original has nothing like it.
 pub struct Inset {
     /// It counts as the instruction that it wraps, if there is one, and otherwise as nothing.

@@ -18,7 +18,7 @@ use crate::record::Record;
 /// The stub on each function's entry.
 pub type Stubs = HashMap<Vaddr, Stub>;
 
-fn on_entry(image: &Image, gate: &plan::Gate, index: usize) -> (Request, Gate) {
+pub fn on_entry(image: &Image, gate: &plan::Gate, index: usize) -> (Request, Gate) {
     let request = Request {
         has_landing_pad: image.read(gate.entry, ENDBR64.len()) == Some(&ENDBR64),
         hot: gate.hot.then_some(gate.entry),
@@ -118,7 +118,12 @@ pub fn enclose<'a>(
 }
 
 /// Every source of a function's address gives its stub, so pointers to it still compare equal.
-fn lead_to_stubs(editor: &mut Editor, image: &Image, gates: &Gates, stubs: &Stubs) -> Result<()> {
+pub fn lead_to_stubs(
+    editor: &mut Editor,
+    image: &Image,
+    gates: &Gates,
+    stubs: &Stubs,
+) -> Result<()> {
     for (index, entry) in &gates.symbols {
         let Stub { start, size } = stubs[entry];
         editor.set_symbol_value(*index, start, size)?;

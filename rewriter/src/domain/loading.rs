@@ -16,14 +16,24 @@ use super::library::rename_imports;
 pub fn open<'a>(image: &'a Image, settings: &Settings) -> Result<Editor<'a>> {
     let mut editor = Editor::new(image)?;
     editor.keep_origin_paths(&harden_elf::origin(image))?;
-    // The runtime changes the permissions of pages by their address, so it must see them go. ld.so
-    // would unmap a file's secret variables unseen.
     if settings.falls_back {
-        let flags = image.dynamic(abi::DT_FLAGS_1).unwrap_or(0) | u64::from(abi::DF_1_NODELETE);
-        editor.set_dynamic(abi::DT_FLAGS_1, flags)?;
+        add_flag(&mut editor, image, 0, settings)?;
         rename_imports(&mut editor, image, harden_runtime::MAPPING_CHANGES)?;
     }
     Ok(editor)
+}
+
+/// Sets the file's own flags, this one, and those that the settings need.
+pub fn add_flag(editor: &mut Editor, image: &Image, flag: u32, settings: &Settings) -> Result<()> {
+    // The runtime changes the permissions of pages by their address, so it must see them go. ld.so
+    // would unmap a file's secret variables unseen.
+    let needed = if settings.falls_back {
+        abi::DF_1_NODELETE
+    } else {
+        0
+    };
+    let flags = image.dynamic(abi::DT_FLAGS_1).unwrap_or(0) | u64::from(flag | needed);
+    Ok(editor.set_dynamic(abi::DT_FLAGS_1, flags)?)
 }
 
 /// The runtime goes first, so that its `free` and `sigaction` are found before the C library's.
@@ -46,7 +56,8 @@ pub fn load_bundle(editor: &mut Editor, target: &Target, plan: &Plan, folder: &s
         .iter()
         .skip(1)
         .filter(|file| !file.is_opened);
-    let members = target.members.iter().map(|member| &member.soname);
+    let members = target.members.iter().chain(&target.sandboxed.libraries);
+    let members = members.map(|member| &member.soname);
     for soname in members.chain(own.map(|file| &file.name)) {
         if input.soname() != Some(soname) {
             let original = input.needed().contains(soname).then_some(soname.as_str());

@@ -9,6 +9,7 @@ mod own;
 mod program;
 mod runs;
 mod runtime;
+mod sandbox;
 mod stubs;
 pub mod variables;
 mod verdicts;
@@ -35,6 +36,8 @@ pub struct Output {
     /// What the last pass did.
     pub fixes: Vec<Fix>,
     pub mask: Option<mask::Summary>,
+    /// In a sandboxed library, the branches that may call back and have no gate.
+    pub ungated: Vec<Vaddr>,
 }
 
 /// What takes edits of its own: the gates for which instructions must move, and masking.
@@ -43,6 +46,8 @@ struct Moves<'a> {
     links: Vaddr,
     runs: &'a [Run],
     falls_back: bool,
+    /// Those that may lead out of the sandbox, in order.
+    branches: &'a [Vaddr],
     /// Functions, each with the word for its gate.
     entries: BTreeMap<Vaddr, u32>,
     stubs: mask::Stubs,
@@ -65,6 +70,12 @@ fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -
     }
     if !moves.entries.is_empty() {
         let bytes = own::add_to_entries(&edited, &moves.entries, moves.links, to_mask.is_some())?;
+        edited = Image::parse(original.path(), bytes)?;
+    }
+    let mut ungated = Vec::new();
+    if !moves.branches.is_empty() {
+        let bytes;
+        (bytes, ungated) = sandbox::gate_branches(&edited, moves.branches, moves.links)?;
         edited = Image::parse(original.path(), bytes)?;
     }
     if !moves.runs.is_empty() {
@@ -90,6 +101,7 @@ fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -
         bytes,
         fixes,
         mask: summary,
+        ungated,
     })
 }
 
@@ -157,6 +169,7 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
             .unzip();
         outputs.extend(own);
     }
+    let sandboxed = sandbox::rewrite(target, plan, settings, &mut gates)?;
     let tables = runtime::tables(target, plan, (&stubs, &placed), gates, &outputs, settings)?;
     if is_static(&target.input) {
         return Ok(vec![embed::runtime(
@@ -166,6 +179,7 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
             settings,
         )?]);
     }
+    outputs.extend(sandboxed);
     outputs.push(runtime::with_tables(target, plan, &tables, settings)?);
     Ok(outputs)
 }

@@ -9,7 +9,7 @@ use harden_analysis::{Plan, Target, shown};
 use harden_cfg::FrameBase;
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 use harden_runtime::tables::{self, Edge, Fact, Frame, Gate, Permit, Shortcut, Tables};
-use harden_runtime::{FALLBACK_LIBRARY, LIBRARY, MASKED_FALLBACK_LIBRARY, SONAME, mask};
+use harden_runtime::{FALLBACK_LIBRARY, LIBRARY, MASKED_FALLBACK_LIBRARY, SONAME, mask, sandbox};
 
 use super::library::Stubs;
 use super::variables::Placed;
@@ -157,17 +157,28 @@ pub fn with_tables(
     tables: &Tables,
     settings: &Settings,
 ) -> Result<Output> {
+    let has_sandbox = !target.sandboxed.is_empty();
     let library = match (plan.mask, settings.falls_back) {
+        (_, false) if has_sandbox => sandbox::LIBRARY,
+        (_, true) if has_sandbox => sandbox::FALLBACK_LIBRARY,
         (None, false) => LIBRARY,
         (None, true) => FALLBACK_LIBRARY,
         (Some(_), false) => mask::LIBRARY,
         (Some(_), true) => MASKED_FALLBACK_LIBRARY,
     };
+    let mut bytes = add_tables(library, &target.input, tables, settings.plan_id)?.0;
+    if has_sandbox {
+        let image = Image::parse(Path::new(SONAME), bytes)?;
+        let mut editor = Editor::new(&image)?;
+        super::sandbox::add_tables(&mut editor, target, plan, tables.gates.len())?;
+        bytes = editor.finish()?;
+    }
     Ok(Output {
         name: Some(SONAME.to_owned()),
-        bytes: add_tables(library, &target.input, tables, settings.plan_id)?.0,
+        bytes,
         fixes: Vec::new(),
         mask: None,
+        ungated: Vec::new(),
     })
 }
 

@@ -81,7 +81,9 @@ impl Changes {
             stub.unwind_rules()
                 .into_iter()
                 .for_each(|(offset, rule)| fde.add_instruction(offset, rule));
-            editor.add_unwind(function_entry_cie(), fde)?;
+            let mut cie = function_entry_cie();
+            cie.signal_trampoline = stub.has_call();
+            editor.add_unwind(cie, fde)?;
         }
         for (&at, bytes) in &self.patches {
             editor.patch(at, bytes)?;

@@ -53,6 +53,9 @@ impl Rules {
 /// Emits what is to run beside the instruction at an address, if anything.
 type Insertion<'a> = &'a dyn Fn(&mut Stub, Vaddr) -> Option<()>;
 
+/// Like [`Rules::substitute`].
+type Replacement<'a> = &'a dyn Fn(&mut Stub, &Instruction) -> Option<bool>;
+
 /// Collects the changes to one image. A method that fails leaves them as they were.
 pub(crate) struct Mover<'a> {
     image: &'a Image,
@@ -60,6 +63,9 @@ pub(crate) struct Mover<'a> {
     rules: Rules,
     before: Insertion<'a>,
     after: Insertion<'a>,
+    replacement: Replacement<'a>,
+    /// The calls that may move, in order. They then return by way of their stub.
+    moving_calls: &'a [Vaddr],
     /// Code that may only be changed when it is itself at fault.
     pinned: Vec<Range<Vaddr>>,
     /// Disjoint, by address.
@@ -85,6 +91,8 @@ impl<'a> Mover<'a> {
             rules,
             before: &|_, _| Some(()),
             after: &|_, _| Some(()),
+            replacement: &|_, _| Some(false),
+            moving_calls: &[],
             pinned,
             patches: BTreeMap::new(),
             fillers: BTreeSet::new(),
@@ -96,6 +104,11 @@ impl<'a> Mover<'a> {
     /// Applies to every instruction that moves to a stub from now on.
     pub fn insert(&mut self, before: Insertion<'a>, after: Insertion<'a>) {
         (self.before, self.after) = (before, after);
+    }
+
+    /// Likewise. The indirect calls among the sorted `sites` may move too.
+    pub fn replace(&mut self, replacement: Replacement<'a>, sites: &'a [Vaddr]) {
+        (self.replacement, self.moving_calls) = (replacement, sites);
     }
 
     /// What the changes so far replace. It must be written with them, or they cannot be verified.
@@ -243,13 +256,18 @@ impl<'a> Mover<'a> {
             let at = Vaddr(instruction.ip());
             stub.describe(Place::before(at));
             (self.before)(&mut stub, at)?;
-            if !(self.rules.substitute)(&mut stub, instruction)? {
+            if !(self.replacement)(&mut stub, instruction)?
+                && !(self.rules.substitute)(&mut stub, instruction)?
+            {
                 stub.emit_equivalent(instruction, self.image.read(at, instruction.len())?, dead)?;
+            }
+            if instruction.is_call_near_indirect() {
+                stub.note_call();
             }
             stub.describe(Place::before(Vaddr(instruction.next_ip())));
             (self.after)(&mut stub, at)?;
         }
-        if window::falls_through(window.last()?) {
+        if window::falls_through(window.last()?) || stub.has_call() {
             stub.describe(Place::before(site.end));
             stub.emit(Instruction::with_branch(Code::Jmp_rel32_64, site.end.0).ok()?)?;
         }

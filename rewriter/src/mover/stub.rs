@@ -4,6 +4,8 @@
 //! unwinder that starts in a stub therefore continues at the original address, with the original
 //! function's unwind rules and exception table, so neither needs copying.
 
+use std::ops::Range;
+
 use gimli::X86_64;
 use gimli::write::{CallFrameInstruction, Expression};
 use harden_elf::Vaddr;
@@ -42,6 +44,8 @@ pub(crate) struct Stub {
     rules: Rules,
     pub(super) red_zone: i32,
     pub(super) place: Place,
+    /// The offsets of its call, if it has one.
+    call: Option<Range<u32>>,
     /// The offset of each instruction.
     rows: Vec<(u32, Place)>,
 }
@@ -54,6 +58,7 @@ impl Stub {
             rules,
             red_zone,
             place: Place::Called,
+            call: None,
             rows: Vec::new(),
         }
     }
@@ -72,6 +77,17 @@ impl Stub {
 
     pub fn instruction_starts(&self) -> impl Iterator<Item = Vaddr> {
         self.rows.iter().map(|row| self.start + u64::from(row.0))
+    }
+
+    /// Then it must be described as a signal's frame. An unwinder knows frames by their stack
+    /// pointer, and would otherwise take this one for the function that catches an exception.
+    pub fn has_call(&self) -> bool {
+        self.call.is_some()
+    }
+
+    /// The last instruction is a call.
+    pub(super) fn note_call(&mut self) {
+        self.call = self.rows.last().map(|row| row.0..self.bytes.len() as u32);
     }
 
     /// Applies to the instructions that follow.
@@ -133,14 +149,15 @@ impl Stub {
                 continue;
             };
             // Unwinders look up the byte before a return address.
-            let mut resume = Expression::new();
-            resume.op_breg(
-                X86_64::RA,
-                ((*original + 1) - (self.start + u64::from(*offset))) as i64,
-            );
+            let resume_from = |offset: u32| {
+                let mut resume = Expression::new();
+                let distance = (*original + 1) - (self.start + u64::from(offset));
+                resume.op_breg(X86_64::RA, distance as i64);
+                CallFrameInstruction::ValExpression(X86_64::RA, resume)
+            };
             let mut row = vec![
                 CallFrameInstruction::CfaOffset(*depth),
-                CallFrameInstruction::ValExpression(X86_64::RA, resume),
+                resume_from(*offset),
             ];
             for (register, _) in were_saved.iter().filter(|slot| !saved.contains(slot)) {
                 row.push(CallFrameInstruction::Restore(dwarf_number(*register)));
@@ -153,6 +170,8 @@ impl Stub {
             }
             were_saved = saved;
             rules.extend(row.into_iter().map(|rule| (*offset, rule)));
+            let call = self.call.as_ref().filter(|call| call.start == *offset);
+            rules.extend(call.map(|call| (call.start + 1, resume_from(call.end))));
         }
         rules
     }

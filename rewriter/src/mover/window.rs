@@ -152,6 +152,7 @@ impl Mover<'_> {
             FlowControl::UnconditionalBranch
             | FlowControl::IndirectBranch
             | FlowControl::Return => true,
+            FlowControl::IndirectCall => self.moving_calls.binary_search(&bytes.start).is_ok(),
             _ => false,
         };
         position_free
@@ -199,7 +200,11 @@ pub(crate) fn has_computed_jump(image: &Image, cfg: &Cfg, function: &Function) -
                     continue;
                 }
                 match instruction.mnemonic() {
-                    Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Push => {}
+                    Mnemonic::Cmp
+                    | Mnemonic::Test
+                    | Mnemonic::Push
+                    | Mnemonic::Call
+                    | Mnemonic::Jmp => {}
                     Mnemonic::Mov => register = instruction.op1_register().full_register(),
                     Mnemonic::Pop => return false,
                     Mnemonic::Lea => return instruction.memory_base() != Register::RIP,

@@ -9,7 +9,7 @@ pub use own::{Own, OwnCall, OwnFile, OwnKind};
 /// The gates before this lead to the runtime's own services, one for each domain.
 pub const FIRST_GATE: u32 = 2;
 
-const MOST_IMAGES: usize = 64;
+pub const MOST_IMAGES: usize = 64;
 const SONAME_SIZE: usize = 56;
 const IMAGE_SIZE: usize = 12 + SONAME_SIZE;
 const DOMAIN_SIZE: usize = 32;

@@ -94,6 +94,33 @@ impl Cfg {
                 facts.allow_only(live.inside);
             }
         }
+        Flow::new(&graph, heights, live, calls)
+    }
+
+    /// The same with everything taken to be live, which is much quicker for an interpreter.
+    pub fn stack_flow(&self, image: &Image, callee_of: &dyn Fn(Target) -> Callee) -> Flow {
+        let graph = Graph::build(self, image, callee_of, &[]);
+        let all = live::AtEnd {
+            inside: Registers::ALL,
+            after: Registers::ALL,
+        };
+        let live = vec![all; graph.nodes.len()];
+        Flow::new(
+            &graph,
+            heights::solve(&graph),
+            live,
+            arguments::solve(&graph),
+        )
+    }
+}
+
+impl Flow {
+    fn new(
+        graph: &Graph,
+        heights: Vec<heights::Span>,
+        live: Vec<live::AtEnd>,
+        calls: HashMap<Vaddr, CallFacts>,
+    ) -> Self {
         let blocks = (graph.nodes.iter().zip(heights).zip(live))
             .map(|((node, heights), live)| BlockFacts {
                 start: node.block.start,
@@ -101,11 +128,9 @@ impl Cfg {
                 live,
             })
             .collect();
-        Flow { blocks, calls }
+        Self { blocks, calls }
     }
-}
 
-impl Flow {
     fn facts(&self, block: &Block) -> Option<&BlockFacts> {
         let index = self
             .blocks

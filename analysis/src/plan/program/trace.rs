@@ -140,7 +140,9 @@ pub fn own_files(
                 .iter()
                 .any(|other| other.needed().contains(&traced.name));
             let is_opened = traced.is_module && !is_needed;
-            let is_left = target.is_excluded(&image) || is_masked && is_unwinder(&image);
+            let is_left = target.is_excluded(&image)
+                || target.sandboxed.runs_inside(&image)
+                || is_masked && is_unwinder(&image);
             // Without a SONAME, ld.so would not give the bundled copy to those who ask for it.
             if !is_left && (is_opened || image.soname().is_some()) {
                 numbers[index] = Some(target.members.len() + files.len());

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use harden_elf::Vaddr;
 
 use super::leaks::{self, Memory, Share};
+use crate::profile::loans::Way;
 use crate::profile::workload::{Held, Holder, Outlet};
 use crate::profile::{Place, Workload};
 
@@ -32,6 +33,11 @@ const NO_POOL: u32 = 14;
 const LEAK: u32 = 15;
 const CHECKED: u32 = 16;
 const HANDLER: u32 = 17;
+const LENT: u32 = 18;
+const WAY: u32 = 19;
+const SHARED_FRAME: u32 = 20;
+
+const LENT_FRAME: u64 = 11;
 
 const DESTINATIONS: &[&str] = &[
     "standard output",
@@ -163,6 +169,20 @@ impl Facts {
             }
             (WORKER, &[at]) => drop(all.workers.insert(place(at))),
             (REACH, &[at, frame]) => drop(all.reaches.insert(pair(at, frame))),
+            // The offsets count from 4 GB below the caller's stack pointer.
+            (HELD, &[_, LENT_FRAME, at, low, high]) => {
+                (all.loans.lent_frames).insert((place(at), low as i32, high as i32));
+            }
+            (LENT, lent) => drop(all.loans.lent.insert(holder(lent)?)),
+            (SHARED_FRAME, &[at]) => drop(all.loans.shared_frames.insert(place(at))),
+            (WAY, &[entry, argument, way]) => {
+                let way = match way {
+                    0 => Way::PointsToStack,
+                    1 => Way::Followed,
+                    field => Way::Field((field - 2) as u8),
+                };
+                all.loans.ways.insert((place(entry), argument as u8, way));
+            }
             (HELD, &[marks, ref rest @ ..]) => {
                 *all.holders.entry(holder(rest)?).or_default() |= held(marks);
             }

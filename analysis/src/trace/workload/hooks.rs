@@ -1,5 +1,7 @@
 //! Tells the tracer which functions and variables to watch.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use harden_cfg::Cfg;
 use harden_elf::{Vaddr, abi, printable};
@@ -8,7 +10,6 @@ use super::hardened::moved_offset;
 use super::images::Images;
 use super::sources::{Entries, Kind};
 use super::spec::{Origin, Spec};
-use crate::Target;
 use crate::linked::{self, Functions};
 use crate::model::{ARGUMENTS, Form, Source, Value};
 use crate::profile::Place;
@@ -16,6 +17,7 @@ use crate::profile::workload::TracedFile;
 use crate::trace::config::{
     ALLOCATOR, Action, Hook, ONE, ROLE_PROGRAM, ROLE_SYSTEM, Writer, argument, public_hook, value,
 };
+use crate::{Sandboxed, Target};
 
 const TEXT: Value = value(Source::Argument, Form::TextLength, 0);
 const STANDARD_OUTPUT: u64 = ARGUMENTS;
@@ -28,6 +30,10 @@ const PRINTERS: &[(&str, Value, Value, u64)] = &[
     ("fputs_unlocked", TEXT, ONE, 1),
     ("puts", TEXT, ONE, STANDARD_OUTPUT),
 ];
+const SIDE_SANDBOXED: u64 = 1;
+const SIDE_CALLERS: u64 = 2;
+/// The tracer has room for no more hooks. What further functions touch is lent all the same.
+const MOST_WAYS_IN: usize = 6000;
 const BUFFER_ALLOCATOR: &str = "_IO_file_doallocate";
 
 struct Hooks<'a> {
@@ -131,6 +137,37 @@ impl Hooks<'_> {
                         self.add(Place::new(image, at.address()), hook);
                     }
                 }
+            }
+        }
+    }
+
+    fn add_sandbox(&mut self, sandboxed: &Sandboxed) {
+        for image in sandboxed
+            .needed
+            .iter()
+            .filter_map(|name| self.image_of(name))
+            .collect::<Vec<_>>()
+        {
+            self.out
+                .entry("side", &[image as u64 + 1, SIDE_CALLERS], None);
+        }
+        for library in &sandboxed.libraries {
+            let Some(image) = self.image_of(&library.soname) else {
+                continue;
+            };
+            self.out
+                .entry("side", &[image as u64 + 1, SIDE_SANDBOXED], None);
+            let exports = BTreeSet::from_iter(library.exports().map(|symbol| symbol.value));
+            for entry in exports
+                .into_iter()
+                .take(MOST_WAYS_IN / sandboxed.libraries.len())
+            {
+                let hook = Hook {
+                    action: Action::Sandboxed,
+                    expected: library.arguments_taken(entry).into(),
+                    ..Hook::default()
+                };
+                self.add(Place::new(image, entry), hook);
             }
         }
     }
@@ -265,6 +302,7 @@ pub fn write(out: &mut Writer, target: &Target, images: &Images, specs: &[Spec])
     };
     hooks.add_c_library();
     hooks.add_models(target, specs.len());
+    hooks.add_sandbox(&target.sandboxed);
     for (number, spec) in specs.iter().enumerate() {
         hooks
             .add_option(number, spec)

@@ -116,7 +116,9 @@ impl Request {
     fn check_read(&self, target: &Target, facts: &Facts) -> Result<()> {
         self.check_options_read(self.specs.len(), &target.input, facts)?;
         ensure!(
-            !self.texts(false).is_empty() || facts.read.contains(&self.specs.len()),
+            !self.texts(false).is_empty()
+                || !target.sandboxed.is_empty()
+                || facts.read.contains(&self.specs.len()),
             "{}: the workloads showed no secret in its own memory; say with --secret where one \
              comes from",
             shown(target.input.path())
@@ -137,6 +139,11 @@ impl Request {
         self.check_read(target, &first)?;
         let mut workload = recorder.follow_leads(first)?;
         (workload.secrets, workload.public) = (self.texts(false), self.texts(true));
+        if !target.sandboxed.is_empty() {
+            workload
+                .loans
+                .finish(target.sandboxed.names(), workload.holders.keys());
+        }
         Ok(workload)
     }
 }
