@@ -6,6 +6,7 @@ mod folder;
 mod hardened;
 mod hooks;
 mod images;
+mod keeper;
 mod leaks;
 mod processes;
 mod session;

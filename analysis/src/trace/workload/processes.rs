@@ -1,5 +1,5 @@
-//! The processes that workloads start. Those whose parent ends become harden's children, so even a
-//! daemon can be found and ended.
+//! The processes that workloads start. Those whose parent ends stay harden's descendants, so even
+//! a daemon can be found and ended.
 
 use std::fs;
 use std::process;
@@ -62,6 +62,13 @@ pub fn reap() -> Option<(u32, i32)> {
     // SAFETY: `status` outlives the call.
     let child = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) };
     (child > 0).then_some((child as u32, status))
+}
+
+/// Counts those that have ended and are not reaped yet.
+pub fn has_children() -> bool {
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    // SAFETY: all zeros are a valid `siginfo_t`, which outlives the call.
+    unsafe { libc::waitid(libc::P_ALL, 0, &mut std::mem::zeroed(), flags) == 0 }
 }
 
 /// Kills whatever is left of the workloads that are being traced, if any are.

@@ -10,9 +10,8 @@ use std::net::Shutdown;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -20,6 +19,7 @@ use harden_elf::printable;
 
 use super::facts::Facts;
 use super::folder::Folder;
+use super::keeper::Keeper;
 use super::processes::{self, Adoption};
 
 const PACKET: usize = 32 << 10;
@@ -38,6 +38,7 @@ pub struct Session<'a> {
     errors: (PipeReader, PipeWriter),
     last_errors: Vec<u8>,
     facts: Facts,
+    keepers: Vec<Keeper>,
     _adoption: Adoption,
 }
 
@@ -115,6 +116,7 @@ impl<'a> Session<'a> {
             errors: io::pipe()?,
             last_errors: Vec::new(),
             facts: Facts::default(),
+            keepers: Vec::new(),
             _adoption: Adoption::begin(),
         })
     }
@@ -180,21 +182,22 @@ impl<'a> Session<'a> {
     pub fn run(&mut self, command: &str) -> Result<()> {
         let launches = self.launches;
         self.last_errors.clear();
-        let shell = Command::new("/bin/sh")
+        let mut shell = Command::new("/bin/sh");
+        shell
             .arg("-c")
             .arg(command.replace("{}", &self.folder.launcher.to_string_lossy()))
             .stdout(Stdio::null())
-            .stderr(self.errors.1.try_clone()?)
-            .spawn()
-            .context("cannot start /bin/sh")?
-            .id();
+            .stderr(self.errors.1.try_clone()?);
+        let mut keeper = Keeper::start(shell).context("cannot start /bin/sh")?;
         let status = loop {
             self.receive()?;
-            let mut ended = std::iter::from_fn(processes::reap);
-            if let Some((_, status)) = ended.find(|&(child, _)| child == shell) {
-                break ExitStatus::from_raw(status);
+            let lost =
+                "the workload's parent was killed; let a workload end only its own processes";
+            if let Some(status) = keeper.status().context(lost)? {
+                break status;
             }
         };
+        self.keepers.push(keeper);
         self.wait_for_traced(if status.success() { GRACE } else { GRACE / 10 })?;
         ensure!(
             status.success(),
