@@ -1,18 +1,40 @@
 //! Keeps profiles between runs, named by everything that went into them.
 
 use std::env;
-use std::fs::{self, DirBuilder};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
 use super::{traced_images, workspace};
-use crate::{Profile, Target, digest};
+use crate::{Profile, Target, digest, shown};
+
+const WRITABLE_BY_OTHERS: u32 = 0o022;
 
 pub struct Cache {
     folder: PathBuf,
+}
+
+fn is_own(file: &Metadata) -> bool {
+    // SAFETY: this call touches no memory.
+    file.uid() == unsafe { libc::geteuid() }
+}
+
+/// Whoever can write a profile decides what is left unprotected.
+fn read_private(path: &Path) -> Option<Vec<u8>> {
+    // Opening a FIFO would wait for a writer.
+    let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW;
+    let mut file = File::options()
+        .read(true)
+        .custom_flags(flags)
+        .open(path)
+        .ok()?;
+    let found = file.metadata().ok()?;
+    let is_private = found.is_file() && is_own(&found) && found.mode() & WRITABLE_BY_OTHERS == 0;
+    let mut bytes = Vec::new();
+    (is_private && file.read_to_end(&mut bytes).is_ok()).then_some(bytes)
 }
 
 impl Cache {
@@ -31,6 +53,14 @@ impl Cache {
             .recursive(true)
             .mode(0o700)
             .create(&folder)?;
+        let found = fs::metadata(&folder)?;
+        if !is_own(&found) {
+            let at = shown(&folder);
+            return Err(io::Error::other(format!("{at} belongs to another user")));
+        }
+        if found.mode() & WRITABLE_BY_OTHERS != 0 {
+            fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+        }
         Ok(Self { folder })
     }
 
@@ -50,9 +80,9 @@ impl Cache {
         self.folder.join(format!("{}.json", digest(key.as_bytes())))
     }
 
-    /// A damaged profile counts as absent, and is replaced after the next trace.
+    /// A damaged or foreign profile counts as absent, and is replaced after the next trace.
     pub fn find(&self, target: &Target) -> Option<Profile> {
-        let profile = Profile::from_json(&fs::read(self.path(target)).ok()?).ok()?;
+        let profile = Profile::from_json(&read_private(&self.path(target))?).ok()?;
         (profile.images == traced_images(target)).then_some(profile)
     }
 
