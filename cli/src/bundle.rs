@@ -10,7 +10,7 @@ use harden_analysis::{digest, shown};
 use harden_elf::Image;
 use harden_gadget_check::verify::{self, Check, Subject, Verdict, fingerprint};
 use harden_rewriter::domain::{Output, libraries_folder};
-use harden_runtime::SONAME;
+use harden_runtime::{NOTE_PREFIX, SONAME};
 use serde::{Deserialize, Serialize};
 
 use crate::report::{MANIFEST, Report};
@@ -26,6 +26,7 @@ pub struct Written {
 /// The part of the manifest that is checked.
 #[derive(Deserialize)]
 struct Manifest {
+    sysroot: Option<PathBuf>,
     input: Source,
     libraries: Vec<Library>,
     program: Program,
@@ -67,11 +68,65 @@ impl Written {
     }
 }
 
+/// Whether the file lies in a folder of libraries. Only the runtime names no folder.
+fn is_bundled(file: &Image) -> bool {
+    match libraries_folder(file).unwrap_or_default() {
+        "" => true,
+        named => {
+            named.starts_with('/')
+                && file.interpreter().is_none()
+                && harden_elf::origin(file).join(MANIFEST).exists()
+        }
+    }
+}
+
+/// `OUTPUT.libs`, if nothing is at the output's `--libs-path` yet.
+fn uninstalled_folder(output: &Image) -> Option<PathBuf> {
+    let named = Path::new(libraries_folder(output)?);
+    let mut beside = output.path().canonicalize().ok()?.into_os_string();
+    beside.push(".libs");
+    let is_awaited = named.is_absolute() && !named.try_exists().unwrap_or(true);
+    Some(PathBuf::from(beside)).filter(|beside| is_awaited && beside.exists())
+}
+
+/// The folder with the manifest of a main output, or of one of its libraries.
+pub fn folder_of(file: &Image) -> PathBuf {
+    let origin = harden_elf::origin(file);
+    if is_bundled(file) {
+        return origin;
+    }
+    uninstalled_folder(file)
+        .unwrap_or_else(|| origin.join(libraries_folder(file).unwrap_or_default()))
+}
+
+/// What an operator should know of an output, although its files are sound.
+pub fn warnings(output: &Image) -> impl Iterator<Item = String> {
+    let uninstalled = uninstalled_folder(output).map(|folder| {
+        let named = Path::new(libraries_folder(output).unwrap_or_default());
+        format!(
+            "{}: is not yet at {}; install it there",
+            shown(&folder),
+            shown(named)
+        )
+    });
+    let manifest = Manifest::open(&folder_of(output), is_static(output)).ok();
+    let updated = manifest.and_then(|manifest| {
+        let now = Image::open(&manifest.input.path).ok()?;
+        // The output may have been installed in its input's place.
+        let is_stock = now.version_note(NOTE_PREFIX).is_none();
+        (is_stock && digest(now.bytes()) != manifest.input.sha256).then(|| {
+            format!(
+                "{}: has been updated since it was hardened; harden it again",
+                shown(now.path())
+            )
+        })
+    });
+    uninstalled.into_iter().chain(updated)
+}
+
 /// `named` is the main output, or else one of its libraries, and then only those are checked.
 pub fn verify(named: &Image) -> Result<Vec<(PathBuf, Verdict)>> {
-    // Only the runtime itself names no folder, and it lies in that folder.
-    let relative = libraries_folder(named).unwrap_or_default();
-    let folder = harden_elf::origin(named).join(relative);
+    let folder = folder_of(named);
     if !folder.join(MANIFEST).try_exists().unwrap_or(true) {
         return Ok(vec![(folder.join(MANIFEST), missing())]);
     }
@@ -81,7 +136,7 @@ pub fn verify(named: &Image) -> Result<Vec<(PathBuf, Verdict)>> {
     for file in &manifest.files {
         let path = match &file.name {
             Some(name) => folder.join(name),
-            None if relative.is_empty() => continue,
+            None if is_bundled(named) => continue,
             None => named.path().to_owned(),
         };
         let verdict = match read(&path)? {
@@ -97,7 +152,7 @@ pub fn verify(named: &Image) -> Result<Vec<(PathBuf, Verdict)>> {
 pub type Contents = (Source, Vec<(Source, PathBuf)>, Option<PathBuf>);
 
 pub fn contents(output: &Image) -> Result<Contents> {
-    let folder = harden_elf::origin(output).join(libraries_folder(output).unwrap_or_default());
+    let folder = folder_of(output);
     let manifest = Manifest::open(&folder, is_static(output))?;
     let bundled = manifest
         .bundled()
@@ -109,7 +164,7 @@ pub fn contents(output: &Image) -> Result<Contents> {
 
 fn missing() -> Verdict {
     let mut verdict = Verdict::default();
-    let text = "is missing; keep the whole folder of libraries beside the hardened file";
+    let text = "is missing; keep the whole folder of libraries beside the hardened file, or at its --libs-path";
     verdict.fail(Check::Bundle, text);
     verdict
 }
@@ -131,14 +186,30 @@ fn read(path: &Path) -> Result<Option<Vec<u8>>> {
 
 impl Manifest {
     fn open(folder: &Path, holds_runtime: bool) -> Result<Self> {
-        let manifest: Self = serde_json::from_value(serde_json::to_value(Report::open(folder)?)?)?;
+        let mut manifest: Self =
+            serde_json::from_value(serde_json::to_value(Report::open(folder)?)?)?;
         let lists = |name: Option<&str>| manifest.files.iter().any(|f| f.name.as_deref() == name);
         ensure!(
             lists(None) && (holds_runtime || lists(Some(SONAME))),
             "{}: does not list the output's files; harden the original again",
             shown(&folder.join(MANIFEST))
         );
+        manifest.leave_sysroot();
         Ok(manifest)
+    }
+
+    /// Where the sysroot is not, its packages are taken to be installed.
+    fn leave_sysroot(&mut self) {
+        let Some(sysroot) = self.sysroot.take().filter(|folder| !folder.exists()) else {
+            return;
+        };
+        let sandboxed = self.sandbox.iter_mut().flat_map(|own| &mut own.libraries);
+        let files = (self.libraries.iter_mut().chain(&mut self.program.files)).chain(sandboxed);
+        for source in files.map(|file| &mut file.source).chain([&mut self.input]) {
+            if let Ok(installed) = source.path.strip_prefix(&sysroot) {
+                source.path = Path::new("/").join(installed);
+            }
+        }
     }
 
     fn bundled(&self) -> impl Iterator<Item = &Library> {

@@ -31,6 +31,10 @@ impl Loading {
         Ok(self.sysroot.as_deref().map(Sysroot::new).transpose()?)
     }
 
+    pub fn sysroot_folder(&self) -> Result<Option<String>> {
+        Ok((self.sysroot()?).map(|sysroot| sysroot.folder().to_string_lossy().into_owned()))
+    }
+
     /// Opens the input. Links inside `--sysroot` lead nowhere else.
     pub fn open(&self, path: &Path) -> Result<Image> {
         Ok(match self.sysroot()? {

@@ -7,8 +7,11 @@ mod degadget;
 mod interrupt;
 mod leaks;
 mod loading;
+mod manual;
 mod masking;
+mod options;
 mod output;
+mod privileges;
 mod progress;
 mod protect;
 mod publish;
@@ -18,6 +21,7 @@ mod review;
 mod scan;
 mod sdk;
 mod show;
+mod standby;
 mod trace;
 mod unbundled;
 mod verify;
@@ -29,21 +33,9 @@ use clap::Parser;
 
 use progress::Progress;
 
-const EXAMPLES: &str = "\
-Examples:
-  harden /usr/sbin/nginx -o nginx.protected
-  harden /usr/bin/ccrypt -o ccrypt --secret file:key --run '{} -e -k key < plain'
-  harden show /usr/sbin/nginx
-  harden /usr/sbin/nginx -o nginx.staging --on-violation log
-  harden audit /usr/lib
-  harden verify nginx.protected
-  harden scan --pid 1234 --secret file:server.key
-
-Exit status: 0 done or clean, 1 findings, 2 the job could not be done.";
-
 /// Keeps the keys of a prebuilt x86-64 Linux program in memory that the program cannot read.
 #[derive(Parser)]
-#[command(version, after_help = EXAMPLES, arg_required_else_help = true)]
+#[command(version, after_help = manual::MAIN, arg_required_else_help = true)]
 #[command(subcommand_negates_reqs = true)]
 #[command(
     override_usage = "harden [OPTIONS] <INPUT> -o <OUTPUT>\n       harden [OPTIONS] <COMMAND>"
@@ -64,20 +56,36 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Record where secrets go under your workloads, for later use with --profile
+    #[command(after_help = manual::TRACE)]
     Trace(trace::Args),
     /// Say what would be protected in a stock file, or what an output, a profile or a log holds
+    #[command(after_help = manual::SHOW)]
     Show(show::Args),
     /// Report WRPKRU and XRSTOR sequences in files, folders, packages, archives or a process
+    #[command(after_help = manual::AUDIT)]
     Audit(audit::Args),
     /// Remove the WRPKRU and XRSTOR sequences of one file, and add no runtime
+    #[command(after_help = manual::DEGADGET)]
     Degadget(degadget::Args),
     /// Check an output again: gates, moved code, sequences, bundled files and their sources.
     /// With --run, also list the writes that leak secrets through memory encryption
+    #[command(after_help = manual::VERIFY)]
     Verify(verify::Args),
     /// Count copies of a known secret in a running process
+    #[command(after_help = manual::SCAN)]
     Scan(scan::Args),
     /// Write the C library for page groups, with its header and its pkg-config file
+    #[command(after_help = manual::SDK)]
     Sdk(sdk::Args),
+    /// Print the script that completes harden's commands and options in a shell
+    #[command(after_help = manual::COMPLETIONS)]
+    Completions {
+        /// The shell that will read the script
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    #[command(after_help = manual::MAN)]
+    Man,
 }
 
 fn main() -> ExitCode {
@@ -94,6 +102,8 @@ fn main() -> ExitCode {
         (Some(Command::Verify(args)), None) => verify::run(args, cli.format, &progress),
         (Some(Command::Scan(args)), None) => scan::run(args, cli.format),
         (Some(Command::Sdk(args)), None) => sdk::run(args, cli.format),
+        (Some(Command::Completions { shell }), None) => manual::completions(*shell),
+        (Some(Command::Man), None) => manual::man(),
         (None, Some(args)) => protect::run(args, cli.format, &progress),
         _ => Err(anyhow::anyhow!(
             "give either INPUT -o OUTPUT or a command; see `harden --help`"

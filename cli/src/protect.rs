@@ -24,7 +24,7 @@ const PLAN_ID_SIZE: usize = 32;
 // clap lists no members for a group with flattened fields, and would never find this one given.
 #[derive(clap::Args)]
 #[group(args = ["run", "secret", "public", 
-    "input", "output", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
+    "input", "output", "libs_path", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
     "sysroot", "mask", "mask_generator", "fallback", "sandboxed",
 ])]
 pub struct Args {
@@ -33,6 +33,10 @@ pub struct Args {
     /// Where to write the result; its libraries go to OUTPUT.libs/
     #[arg(long, short)]
     output: PathBuf,
+    /// The absolute path that OUTPUT.libs will have once installed; for a program that is setuid,
+    /// setgid or has capabilities
+    #[arg(long, value_name = "DIR")]
+    libs_path: Option<PathBuf>,
     /// A profile to use in place of tracing, or a log of violations to add gates for; repeatable
     #[arg(long = "profile", value_name = "FILE")]
     profiles: Vec<PathBuf>,
@@ -72,7 +76,7 @@ enum Fallback {
 }
 
 /// The log's path as the user is told it, and as the runtime finds it from its own folder.
-fn log_paths(args: &Args) -> Result<Option<(PathBuf, PathBuf)>> {
+fn log_paths(args: &Args, is_privileged: bool) -> Result<Option<(PathBuf, PathBuf)>> {
     if args.on_violation == OnViolation::Abort {
         if let Some(path) = &args.violation_log {
             bail!(
@@ -84,6 +88,10 @@ fn log_paths(args: &Args) -> Result<Option<(PathBuf, PathBuf)>> {
     }
     Ok(Some(match &args.violation_log {
         Some(path) => (path.clone(), std::path::absolute(path)?),
+        None if args.libs_path.is_some() || is_privileged => bail!(
+            "{}: cannot log beside itself, with privileges or --libs-path; give --violation-log",
+            shown(&args.output)
+        ),
         None => {
             let mut name = args.output.file_name().unwrap_or_default().to_owned();
             name.push(".violations");
@@ -103,8 +111,8 @@ fn rewrite(analysis: &Analysis, settings: &domain::Settings) -> Result<Vec<domai
 
 pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
     let input = args.loading.open(&args.input)?;
-    let destination = Destination::check(&args.output, &input)?;
-    let log = log_paths(args)?;
+    let destination = Destination::check(&args.output, &input, args.libs_path.as_deref())?;
+    let log = log_paths(args, destination.is_privileged())?;
     let falls_back = args.fallback.is_some();
     if falls_back && is_static(&input) {
         bail!(
@@ -132,7 +140,8 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     progress.step("Rewriting");
     let settings = domain::Settings {
         plan_id: &plan_id(&analysis, log.is_some(), falls_back)?,
-        folder: destination.folder_name(),
+        folder: destination.named_folder(),
+        is_privileged: destination.is_privileged(),
         log: log.as_ref().map(|paths| paths.1.as_path()),
         falls_back,
     };
@@ -146,22 +155,30 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         }
         result => result?,
     };
-    let report = Report::of_outputs(
+    let mut report = Report::of_outputs(
         &analysis,
         &outputs,
         log.as_ref().map(|paths| paths.0.as_path()),
         falls_back,
     );
-    destination.publish(&outputs, &report)?;
-    report_file.map(|file| file.write(&report)).transpose()?;
+    report.options = crate::options::given();
+    report.sysroot = args.loading.sysroot_folder()?;
+    // A disk that has no room for the report must leave the earlier output too.
+    let report_file = report_file.map(|file| file.stage(&report)).transpose()?;
+    let withheld = destination.publish(&outputs, &report)?;
+    report_file.map(ReportFile::place).transpose()?;
 
     progress.finish();
+    withheld.inspect(|warning| progress.warn(warning));
     for warning in report.warning_lines() {
         progress.warn(&warning);
     }
     crate::unbundled::warnings(&analysis).for_each(|warning| progress.warn(&warning));
     output::print(format, &report, |out| {
-        report.write_summary(out, &args.output)
+        report.write_summary(out, &args.output)?;
+        args.libs_path
+            .iter()
+            .try_for_each(|path| writeln!(out, "It runs once that folder is at {}", shown(path)))
     })?;
     Ok(ExitCode::SUCCESS)
 }

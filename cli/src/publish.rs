@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use harden_analysis::linked::is_static;
 use harden_analysis::shown;
 use harden_elf::Image;
 use harden_rewriter::domain::Output;
@@ -17,20 +18,26 @@ use rustix::io::Errno;
 
 use crate::analyse::Analysis;
 use crate::interrupt;
+use crate::privileges::Privileges;
 use crate::report::{MANIFEST, Report};
+use crate::standby::with_repair;
 
-const SET_ID_BITS: u32 = 0o6000;
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Destination {
     output: PathBuf,
     parent: PathBuf,
     folder_name: String,
-    mode: u32,
+    /// Where the folder will be installed, if not beside the output.
+    libs_path: Option<String>,
+    privileges: Privileges,
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
 }
 
 pub fn is_same_file(a: &Path, b: &Path) -> bool {
-    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     identity(a).is_some_and(|first| Some(first) == identity(b))
 }
 
@@ -89,16 +96,30 @@ pub fn exchange(staged: &Path, placed: &Path) -> io::Result<()> {
     })
 }
 
+fn check_libs_path(path: &Path) -> Result<String> {
+    let plain: PathBuf = path.components().collect();
+    let text = (plain.to_str()).filter(|text| !text.contains('$'));
+    let text = text.filter(|_| plain.is_absolute() && plain.file_name().is_some());
+    text.map(str::to_owned).with_context(|| {
+        format!(
+            "{}: ld.so cannot be given this folder; give --libs-path an absolute path below /, in \
+             UTF-8 and without `$`",
+            shown(path)
+        )
+    })
+}
+
 impl Destination {
     /// Finds what would stop the writing before the slow work starts.
-    pub fn check(output: &Path, input: &Image) -> Result<Self> {
-        let mode = fs::metadata(input.path())?.mode();
-        ensure!(
-            mode & SET_ID_BITS == 0,
-            "{}: is setuid or setgid, and ld.so would not load its libraries from beside it; \
-             harden a copy without that bit, and run it as the right user",
-            shown(input.path())
-        );
+    pub fn check(output: &Path, input: &Image, libs_path: Option<&Path>) -> Result<Self> {
+        let privileges = Privileges::of(input.path())?;
+        if let (Some(kind), None, false) = (privileges.kind(), libs_path, is_static(input)) {
+            bail!(
+                "{}: {kind}, so ld.so ignores $ORIGIN and would not load its libraries from beside \
+                 it; give --libs-path the absolute place where they will be installed",
+                shown(input.path())
+            );
+        }
         let at = shown(output);
         let name = name_of_output(output)?
             .to_str()
@@ -110,7 +131,8 @@ impl Destination {
             output: output.to_owned(),
             parent: folder_of(output).to_owned(),
             folder_name: format!("{name}.libs"),
-            mode: mode & 0o777,
+            libs_path: libs_path.map(check_libs_path).transpose()?,
+            privileges,
         };
         destination.spare(input)?;
         destination.staging_folder()?;
@@ -119,8 +141,13 @@ impl Destination {
         Ok(destination)
     }
 
-    pub fn folder_name(&self) -> &str {
-        &self.folder_name
+    /// The folder of libraries as the output names it.
+    pub fn named_folder(&self) -> &str {
+        self.libs_path.as_ref().unwrap_or(&self.folder_name)
+    }
+
+    pub fn is_privileged(&self) -> bool {
+        self.privileges.kind().is_some()
     }
 
     fn folder(&self) -> PathBuf {
@@ -181,32 +208,49 @@ impl Destination {
         staging_folder(&self.parent, &self.output)
     }
 
-    pub fn publish(&self, outputs: &[Output], report: &Report) -> Result<()> {
+    /// No system call replaces two names, so the folder goes back unless the file follows it.
+    fn place(&self, main: &Path, libraries: &Path) -> io::Result<()> {
+        let (folder, new) = (self.folder(), identity(libraries));
+        let both = || exchange(libraries, &folder).and_then(|()| fs::rename(main, &self.output));
+        with_repair(both, || {
+            if main.exists() && identity(&folder) == new {
+                exchange(libraries, &folder).ok();
+            }
+        })
+    }
+
+    /// Returns a warning if the output lacks privileges of the input.
+    pub fn publish(&self, outputs: &[Output], report: &Report) -> Result<Option<String>> {
         let _turn = self.wait_for_other_runs();
         // Someone may have put a file there during the trace.
         self.check_folder()?;
         let staging = self.staging_folder()?;
         let (main, libraries) = (staging.path().join("main"), staging.path().join("libs"));
-        let steps = || -> io::Result<()> {
-            // From the start: tidying up midway could take files out of the folder that is placed.
-            let _uninterrupted = interrupt::hold_off();
-            fs::create_dir(&libraries)?;
-            fs::set_permissions(&libraries, Permissions::from_mode(0o755))?;
-            write_file(
-                &libraries.join(MANIFEST),
-                &serde_json::to_vec(report)?,
-                0o644,
-            )?;
-            for output in outputs {
-                match &output.name {
-                    Some(name) => write_file(&libraries.join(name), &output.bytes, 0o644)?,
-                    None => write_file(&main, &output.bytes, self.mode)?,
+        let steps =
+            || -> io::Result<Option<String>> {
+                // From the start: tidying up midway could take files out of the folder that is placed.
+                let _uninterrupted = interrupt::hold_off();
+                fs::create_dir(&libraries)?;
+                fs::set_permissions(&libraries, Permissions::from_mode(0o755))?;
+                write_file(
+                    &libraries.join(MANIFEST),
+                    &serde_json::to_vec(report)?,
+                    0o644,
+                )?;
+                for output in outputs {
+                    match &output.name {
+                        Some(name) => write_file(&libraries.join(name), &output.bytes, 0o644)?,
+                        None => write_file(&main, &output.bytes, 0o600)?,
+                    }
                 }
-            }
-            exchange(&libraries, &self.folder())?;
-            fs::rename(&main, &self.output)
-                .or_else(|error| exchange(&libraries, &self.folder()).and(Err(error)))
-        };
+                File::open(&libraries)?.sync_all()?;
+                let libs_path = self.libs_path.as_ref().map(Path::new);
+                let withheld = self.privileges.grant(&main, libs_path)?;
+                self.place(&main, &libraries)?;
+                let at = shown(&self.output);
+                Ok(withheld
+                    .map(|cause| format!("{at}: lacks the input's privileges, because {cause}")))
+            };
         steps().with_context(|| {
             let at = shown(&self.output);
             format!("{at}: cannot be written; check the free space and the permissions")

@@ -1,18 +1,15 @@
 //! Puts one file in place whole, with its input's mode, or leaves what was there.
 
-use std::fs::{self, Metadata, Permissions};
+use std::fs::{self, Metadata};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use harden_analysis::shown;
 
 use crate::interrupt;
+use crate::privileges::copy_mode;
 use crate::publish::{folder_of, is_same_file, name_of_output, staging_folder, write_file};
-
-const SET_USER: u32 = 0o4000;
-const SET_GROUP: u32 = 0o2000;
 
 pub struct Replacement<'a> {
     output: &'a Path,
@@ -57,21 +54,15 @@ impl<'a> Replacement<'a> {
         is_same_file(self.folder, folder)
     }
 
-    /// Returns whether a set-ID bit was left out. Under another owner or group, it would grant
-    /// rights that the input did not.
+    /// Returns whether a set-ID bit was left out.
     pub fn write(self, bytes: &[u8]) -> Result<bool> {
         let staged = self.staging.path().join("output");
         let steps = || -> io::Result<bool> {
             let _uninterrupted = interrupt::hold_off();
             write_file(&staged, bytes, 0o600)?;
-            let own = fs::metadata(&staged)?;
-            let unless_same = |bit, ours, theirs| if ours == theirs { 0 } else { bit };
-            let foreign = unless_same(SET_USER, own.uid(), self.input.uid())
-                | unless_same(SET_GROUP, own.gid(), self.input.gid());
-            let mode = self.input.mode() & 0o7777;
-            fs::set_permissions(&staged, Permissions::from_mode(mode & !foreign))?;
+            let lacks_bit = copy_mode(&self.input, &staged)?;
             fs::rename(&staged, self.output)?;
-            Ok(mode & foreign != 0)
+            Ok(lacks_bit)
         };
         steps().with_context(|| self.unwritable())
     }

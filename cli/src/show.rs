@@ -6,7 +6,6 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use harden_analysis::{Profile, shown};
 use harden_elf::printable;
-use harden_rewriter::domain::libraries_folder;
 use serde_json::json;
 
 use crate::analyse::{Ingredients, Recording, analyse};
@@ -73,9 +72,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
             !args.asks_for_plan(),
             "{at}: is already hardened; give --mask, --profile, --run and --sandbox with the original"
         );
-        // Only the runtime itself names no folder, and it lies in that folder.
-        let folder = libraries_folder(&image).unwrap_or_default();
-        Report::open(&harden_elf::origin(&image).join(folder))?
+        Report::open(&crate::bundle::folder_of(&image))?
     } else {
         let ingredients = Ingredients {
             loading: &args.loading,
@@ -86,7 +83,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         };
         Report::of_plan(&analyse(image, &ingredients, progress)?)
     };
-    file.map(|file| file.write(&report)).transpose()?;
+    file.map(|file| file.stage(&report)?.place()).transpose()?;
     progress.finish();
     output::print(format, &report, |out| report.write_details(out))?;
     Ok(ExitCode::SUCCESS)

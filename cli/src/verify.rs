@@ -48,6 +48,7 @@ struct File {
 pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode> {
     let image = Image::open(&args.output)?;
     let verdicts = if image.version_note(NOTE_PREFIX).is_some() {
+        bundle::warnings(&image).for_each(|warning| progress.warn(&warning));
         bundle::verify(&image)?
     } else if !args.workloads.is_empty() {
         Vec::new()

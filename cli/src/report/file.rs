@@ -45,19 +45,28 @@ impl ReportFile {
         })
     }
 
-    pub fn write(self, report: &Report) -> Result<()> {
+    /// Writes the report where nobody sees it yet.
+    pub fn stage(self, report: &Report) -> Result<Self> {
         let text = match self.is_html {
             true => report.to_html()?,
             false => serde_json::to_string_pretty(report)? + "\n",
         };
-        let staged = self.staging.path().join("report");
         let _uninterrupted = interrupt::hold_off();
-        (write_file(&staged, text.as_bytes(), 0o644).and_then(|()| fs::rename(&staged, &self.path)))
-            .with_context(|| {
-                format!(
-                    "{}: cannot be written; check the free space",
-                    shown(&self.path)
-                )
-            })
+        write_file(&self.staged(), text.as_bytes(), 0o644).with_context(|| self.unwritable())?;
+        Ok(self)
+    }
+
+    pub fn place(self) -> Result<()> {
+        let _uninterrupted = interrupt::hold_off();
+        fs::rename(self.staged(), &self.path).with_context(|| self.unwritable())
+    }
+
+    fn staged(&self) -> PathBuf {
+        self.staging.path().join("report")
+    }
+
+    fn unwritable(&self) -> String {
+        let at = shown(&self.path);
+        format!("{at}: cannot be written; check the free space")
     }
 }

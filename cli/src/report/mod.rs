@@ -40,6 +40,11 @@ pub struct Report {
     /// `plan` for a stock file, `output` for a hardened one.
     kind: String,
     harden_version: String,
+    #[serde(default)]
+    pub options: Vec<String>,
+    /// What the paths of sources start with, if they were in an unpacked package or image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sysroot: Option<String>,
     input: Source,
     domain: String,
     #[serde(default)]
@@ -216,6 +221,8 @@ impl Report {
             schema: SCHEMA,
             kind: "plan".to_owned(),
             harden_version: env!("CARGO_PKG_VERSION").to_owned(),
+            options: Vec::new(),
+            sysroot: None,
             input: Source::new(
                 target.input.path(),
                 harden_analysis::digest(target.input.bytes()),
@@ -309,7 +316,7 @@ impl Report {
         let path = folder.join(MANIFEST);
         let read = || -> Result<Self> {
             let bytes = std::fs::read(&path).map_err(|error| {
-                anyhow!("{error}; keep the folder of libraries beside the hardened file")
+                anyhow!("{error}; keep the folder of libraries beside the hardened file, or at its --libs-path")
             })?;
             let damaged = |error| anyhow!("is damaged ({error}); harden the original again");
             let fields: serde_json::Value = serde_json::from_slice(&bytes).map_err(damaged)?;

@@ -231,6 +231,9 @@ impl Report {
     /// What `show` prints.
     pub fn write_details(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "{}", self.headline())?;
+        if !self.options.is_empty() {
+            writeln!(out, "Options: {}", printable(&self.options.join(" ")))?;
+        }
         if let Some(mask) = &self.mask {
             writeln!(out, "{}", printable(&mask.summary()))?;
         }

@@ -4,6 +4,8 @@
 //! by `LD_LIBRARY_PATH`; a path cannot. Once a file is loaded, ld.so gives it to everyone who asks
 //! for its SONAME, which includes other libraries and modules that are opened later.
 
+use std::path::Path;
+
 use anyhow::Result;
 use harden_analysis::{Plan, Target};
 use harden_elf::{Editor, Image, abi};
@@ -15,7 +17,10 @@ use super::library::rename_imports;
 /// An editor for a file that will lie in another folder than its original.
 pub fn open<'a>(image: &'a Image, settings: &Settings) -> Result<Editor<'a>> {
     let mut editor = Editor::new(image)?;
-    editor.keep_origin_paths(&harden_elf::origin(image))?;
+    // ld.so distrusts a privileged program's folder, and an absolute path would make it trusted.
+    if !(settings.is_privileged && image.interpreter().is_some()) {
+        editor.keep_origin_paths(&harden_elf::origin(image))?;
+    }
     if settings.falls_back {
         add_flag(&mut editor, image, 0, settings)?;
         rename_imports(&mut editor, image, harden_runtime::MAPPING_CHANGES)?;
@@ -43,13 +48,20 @@ fn load_runtime(editor: &mut Editor, image: &Image, path: &str) -> Result<()> {
     Ok(editor.insert_needed(path, first.map(String::as_str))?)
 }
 
-pub fn load_runtime_beside(editor: &mut Editor, library: &Image) -> Result<()> {
-    load_runtime(editor, library, &format!("$ORIGIN/{SONAME}"))
+pub fn load_runtime_beside(editor: &mut Editor, library: &Image, folder: &str) -> Result<()> {
+    let own = if folder.starts_with('/') {
+        folder
+    } else {
+        "$ORIGIN"
+    };
+    load_runtime(editor, library, &format!("{own}/{SONAME}"))
 }
 
 pub fn load_bundle(editor: &mut Editor, target: &Target, plan: &Plan, folder: &str) -> Result<()> {
     let input = &target.input;
-    load_runtime(editor, input, &format!("$ORIGIN/{folder}/{SONAME}"))?;
+    // An absolute folder replaces `$ORIGIN`.
+    let folder = Path::new("$ORIGIN").join(folder).display().to_string();
+    load_runtime(editor, input, &format!("{folder}/{SONAME}"))?;
     let own = plan
         .program
         .files
@@ -61,19 +73,22 @@ pub fn load_bundle(editor: &mut Editor, target: &Target, plan: &Plan, folder: &s
     for soname in members.chain(own.map(|file| &file.name)) {
         if input.soname() != Some(soname) {
             let original = input.needed().contains(soname).then_some(soname.as_str());
-            editor.insert_needed(&format!("$ORIGIN/{folder}/{soname}"), original)?;
+            editor.insert_needed(&format!("{folder}/{soname}"), original)?;
         }
     }
     Ok(())
 }
 
-/// The folder, relative to a hardened file, that has its manifest and what it loads.
+/// The folder, absolute or relative to a hardened file, that has its manifest and what it loads.
 pub fn libraries_folder(hardened: &Image) -> Option<&str> {
     if let Some(folder) = hardened.version_note(harden_runtime::embedded::FOLDER_NOTE_PREFIX) {
         return Some(folder);
     }
     hardened.needed().iter().find_map(|name| {
-        let folder = name.strip_prefix("$ORIGIN/")?.strip_suffix(SONAME)?;
+        let folder = name
+            .strip_prefix("$ORIGIN/")
+            .unwrap_or(name)
+            .strip_suffix(SONAME)?;
         Some(folder.trim_end_matches('/'))
     })
 }

@@ -120,8 +120,10 @@ fn mask_request<'a>(
 pub struct Settings<'a> {
     /// Marks the files, so that the runtime can refuse a mixture from different plans.
     pub plan_id: &'a str,
-    /// The name of the folder of libraries, which lies beside the main output.
+    /// The name of the folder of libraries, which lies beside the main output, or its absolute path.
     pub folder: &'a str,
+    /// The input is setuid or setgid, or has capabilities.
+    pub is_privileged: bool,
     /// Where violations are logged in place of ending the process: absolute, or from that folder.
     pub log: Option<&'a Path>,
     /// Page permissions stand in for protection keys where the output gets none.
@@ -156,7 +158,7 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
         if is_input {
             loading::load_bundle(&mut editor, target, plan, folder)?;
         } else {
-            loading::load_runtime_beside(&mut editor, image)?;
+            loading::load_runtime_beside(&mut editor, image, folder)?;
         }
         let name = (!is_input).then_some(member.soname.as_str());
         outputs.push(finish(editor, image, &moves, name)?);

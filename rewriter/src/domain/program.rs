@@ -69,7 +69,7 @@ pub fn rewrite(
         match name {
             None if is_static(image) => {}
             None => loading::load_bundle(&mut editor, target, plan, settings.folder)?,
-            Some(_) => loading::load_runtime_beside(&mut editor, image)?,
+            Some(_) => loading::load_runtime_beside(&mut editor, image, settings.folder)?,
         }
         Ok((finish(editor, image, &moves, name)?, placed))
     };

@@ -57,7 +57,7 @@ fn rewrite_one(
         loading::add_flag(&mut editor, image, abi::DF_1_NOW, settings)?;
     }
     editor.add_version_note(&harden_runtime::note(settings.plan_id, number, links.0))?;
-    loading::load_runtime_beside(&mut editor, image)?;
+    loading::load_runtime_beside(&mut editor, image, settings.folder)?;
     let moves = Moves {
         links,
         branches: &planned.branches,

@@ -25,6 +25,7 @@ const CASES: [&str; 7] = [
 const SETTINGS: Settings = Settings {
     plan_id: "0123456789abcdef0123456789abcdef",
     folder: "out.libs",
+    is_privileged: false,
     log: None,
     falls_back: false,
 };
