@@ -19,6 +19,15 @@ fn link(library: &str, objects: &[&str]) {
     run(&mut command, COMPILER);
 }
 
+/// The headers of glibc 2.38 and later give `sscanf` a name that 2.35 lacks.
+fn keep_to_oldest_glibc(objects: &[&str]) {
+    for object in objects {
+        let mut command = Command::new("objcopy");
+        command.arg("--redefine-sym=__isoc23_sscanf=__isoc99_sscanf");
+        run(command.arg(out_dir().join(object)), "binutils");
+    }
+}
+
 /// The C library for developers, shared and static.
 fn build_groups() {
     let needs = "a C compiler, binutils and the C library's headers";
@@ -46,9 +55,11 @@ fn main() {
         masked,
         compile("fallback", "fallback.o"),
         compile("sandbox", "sandbox.o"),
+        compile("lockdown", "lockdown.o"),
     ] {
         run(object.arg("-r"), COMPILER);
     }
+    keep_to_oldest_glibc(&["plain.o", "masked.o", "sandbox.o"]);
     link("libharden-rt.so", &["plain.o"]);
     link("masked.so", &["masked.o"]);
     link("fallback.so", &["plain.o", "fallback.o"]);
@@ -58,6 +69,8 @@ fn main() {
         "sandbox-fallback.so",
         &["plain.o", "sandbox.o", "fallback.o"],
     );
+    link("lockdown.so", &["plain.o", "lockdown.o"]);
+    link("masked-lockdown.so", &["masked.o", "lockdown.o"]);
     // All but one of the `system` files need ld.so, or a C library in a file of its own.
     let shared = sources(".").into_iter();
     run(

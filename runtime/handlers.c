@@ -22,13 +22,6 @@ static bool is_our_mask(unsigned long mask) {
     return (mask | bit_of(SIGKILL) | bit_of(SIGSTOP)) == ALL_SIGNALS;
 }
 
-struct kernel_action {
-    handler_function *function;
-    unsigned long flags;
-    void *restorer;
-    unsigned long mask;
-};
-
 // The runtime sees these whether or not the program has a handler.
 static bool is_watched(int number) {
     return number == SIGSEGV || (number == SIGTRAP && (IS_MASKED || runs_single_steps() ||

@@ -3,13 +3,21 @@
 #pragma once
 
 #include <stdint.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
+
+// glibc 2.35 lacks the name.
+#ifndef MADV_DONTNEED_LOCKED
+#define MADV_DONTNEED_LOCKED 24
+#endif
 
 #pragma GCC visibility push(hidden)
 
 // Takes and returns what `syscall` does.
 long kernel_call(long number, ...);
 extern const char kernel_call_return[];
+// The restorer for a handler that is installed without the C library.
+void kernel_signal_return(void);
 
 // The kernel reads whole registers, so every argument is widened, and unused ones are 0.
 #define KERNEL(name, ...) KERNEL_WITH(SYS_##name, __VA_ARGS__, 0, 0, 0, 0, 0, 0)

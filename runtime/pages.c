@@ -1,4 +1,5 @@
 // Mappings that carry a domain's key.
+#include "lockdown/hooks.h"
 #include "permissions.h"
 
 #include <errno.h>
@@ -17,7 +18,8 @@ size_t pages_allowance(size_t size, unsigned share_of_limit) {
 }
 
 char *pages_reserve(size_t size, uintptr_t hint) {
-    char *start = mmap((void *)hint, size, PROT_NONE, private_pages, -1, 0);
+    char *start = lockdown_reserve ? lockdown_reserve(size, private_pages)
+                                   : mmap((void *)hint, size, PROT_NONE, private_pages, -1, 0);
     if (start == MAP_FAILED)
         stop_starting("cannot reserve address space for protected memory; raise `ulimit -v`");
     KERNEL(madvise, start, size, MADV_DONTDUMP);
@@ -53,10 +55,18 @@ void pages_lock(void *start, size_t size) {
     errno = error;
 }
 
+// The filter of `--lockdown`, which may be a parent's, lets no protected page be replaced.
+static bool empty_in_place(void *start, size_t size) {
+    return errno == EPERM && KERNEL(munlock, start, size) == 0 &&
+           KERNEL(mprotect, start, size, PROT_NONE) == 0 &&
+           KERNEL(madvise, start, size, MADV_DONTNEED_LOCKED) == 0;
+}
+
 void pages_release(void *start, size_t size) {
     int error = errno;
     permissions_forget(start, size);
-    if (KERNEL(mmap, start, size, PROT_NONE, private_pages | MAP_FIXED, -1, 0) == -1)
+    if (KERNEL(mmap, start, size, PROT_NONE, private_pages | MAP_FIXED, -1, 0) == -1 &&
+        !empty_in_place(start, size))
         stop_running("cannot discard protected memory; raise vm.max_map_count");
     KERNEL(madvise, start, size, MADV_DONTDUMP);
     errno = error;
@@ -64,5 +74,6 @@ void pages_release(void *start, size_t size) {
 
 void pages_unmap(void *start, size_t size) {
     permissions_forget(start, size);
-    KERNEL(munmap, start, size);
+    if (KERNEL(munmap, start, size) != 0)
+        empty_in_place(start, size);
 }

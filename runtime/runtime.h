@@ -185,6 +185,11 @@ void log_start(void);
 void system_start(void);
 void system_input_start(void);
 
+// self_test.c
+#define OLDEST_KERNEL "4.14"
+void self_test(void);
+bool is_under_tracer(void);
+
 // threads.c
 void thread_first_gate(void);
 // Any address but those of this thread's long-term stack counts as the other domain's.

@@ -1,11 +1,12 @@
 #include "signals.h"
 
+#include "lockdown/hooks.h"
 #include "permissions.h"
 #include "sandbox/hooks.h"
 
 #include <string.h>
 
-enum { XSAVE_ALIGNMENT = 64, XSAVE_SOFTWARE_BYTES = 464 };
+enum { XSAVE_ALIGNMENT = 64 };
 
 _Static_assert(sizeof(struct interruption) <= INTERRUPTION_SIZE, "layout.h");
 _Static_assert(sizeof(struct suspension) <= SUSPENSION_SIZE, "layout.h");
@@ -51,6 +52,8 @@ void signal_outside(struct signal_frame *frame, int number, bool has_handler) {
         permissions_hold(LEVEL_OUTSIDE);
     if (sandbox_dispatch)
         sandbox_dispatch(dispatch, number, frame, has_handler);
+    else if (lockdown_dispatch)
+        lockdown_dispatch(dispatch, number, frame, has_handler);
     else
         dispatch(number, &frame->info, context_of(frame), has_handler);
     if (sealed.uses_permissions)

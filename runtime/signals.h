@@ -8,8 +8,16 @@
 typedef void handler_function(int, siginfo_t *, void *);
 
 enum {
+    XSAVE_SOFTWARE_BYTES = 464,
     KERNEL_SIGSET_SIZE = 8,
     KERNEL_UCONTEXT_SIZE = offsetof(ucontext_t, uc_sigmask) + KERNEL_SIGSET_SIZE,
+};
+
+struct kernel_action {
+    handler_function *function;
+    unsigned long flags;
+    void *restorer;
+    unsigned long mask;
 };
 
 // As the kernel lays it out. The vector registers follow, where the context points.

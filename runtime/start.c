@@ -1,5 +1,6 @@
 // Start-up. The domain's libraries depend on the runtime, so this runs before any of their code.
 #include "heap.h"
+#include "lockdown/hooks.h"
 #include "own.h"
 #include "permissions.h"
 #include "sandbox/hooks.h"
@@ -103,6 +104,7 @@ __attribute__((constructor)) static void start(void) {
     if (!take_keys())
         permissions_start();
     inspect_processor();
+    self_test();
     sealed.cookie = random_word();
     images_start();
     if (sandbox_start)
@@ -119,6 +121,8 @@ __attribute__((constructor)) static void start(void) {
     if (mprotect(&sealed, sizeof sealed, PROT_READ) != 0)
         stop_starting("cannot seal the runtime's settings");
     system_start();
+    if (lockdown_start)
+        lockdown_start();
     handlers_start();
     errno = error;
 }

@@ -25,7 +25,7 @@ static int find_holder(struct dl_phdr_info *file, size_t size, void *data) {
 }
 
 // As in a file that `harden degadget` has been over.
-static bool is_guarded(const struct code *code, const uint8_t *sequence) {
+bool is_guarded(const struct code *code, const uint8_t *sequence) {
     return code->end - sequence >= GUARDED_XRSTOR_SIZE &&
            !memcmp(sequence, guarded_xrstor, GUARDED_XRSTOR_SIZE);
 }
@@ -42,7 +42,7 @@ static void secure_code(const struct code *code) {
     }
 }
 
-static void secure_file(const char *name, uintptr_t address) {
+static void visit_file(const char *name, uintptr_t address, void (*visit)(const struct code *)) {
     struct search search = {.address = address};
     if (!dl_iterate_phdr(find_holder, &search)) {
         say("warning: %s was not found in memory, so its unsafe sequences remain", name);
@@ -65,18 +65,22 @@ static void secure_file(const char *name, uintptr_t address) {
         code.start = first_page == code.end ? first_page - (SEQUENCE_SIZE - 1) : first_page;
         code.spare = (const uint8_t *)(start + part->p_memsz);
         code.end = (const uint8_t *)round_up((uintptr_t)code.spare, PAGE);
-        secure_code(&code);
+        visit(&code);
     }
 }
 
-void system_start(void) {
+void system_each_code(void (*visit)(const struct code *)) {
     // A handler could run an instruction that is half written.
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &before);
     // Unlike the address of a function, neither of these can lie in a file that interposes it.
-    secure_file("libc", (uintptr_t)gnu_get_libc_version());
-    secure_file("ld.so", _r_debug.r_brk);
+    visit_file("libc", (uintptr_t)gnu_get_libc_version(), visit);
+    visit_file("ld.so", _r_debug.r_brk, visit);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+void system_start(void) {
+    system_each_code(secure_code);
 }

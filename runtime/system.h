@@ -24,6 +24,11 @@ static inline uintptr_t round_up(uintptr_t address, uintptr_t alignment) {
     return round_down(address + alignment - 1, alignment);
 }
 
+// system.c
+// Visits the code of libc and of ld.so, with signals blocked.
+void system_each_code(void (*visit)(const struct code *));
+bool is_guarded(const struct code *code, const uint8_t *sequence);
+
 // system_scan.c
 // The first WRPKRU or XRSTOR sequence that lies wholly in the range, or NULL.
 const uint8_t *find_sequence(const uint8_t *start, const uint8_t *end);
@@ -32,6 +37,8 @@ bool is_wrpkru(const uint8_t *sequence);
 // system_patches.c. Each returns NULL, or why the sequence is still there.
 const char *patch_wrpkru(const struct code *code, const uint8_t *sequence);
 const char *patch_xrstor(const struct code *code, const uint8_t *sequence);
+const char *patch_with_call(const struct code *code, const uint8_t *at, size_t size,
+                            const void *target);
 
 // system_writes.c
 // Another thread sees all of the new bytes or none. Returns false if the kernel allows no way.

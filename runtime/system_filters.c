@@ -32,9 +32,11 @@ static const struct rule {
     {SYS_pkey_mprotect, .conditions = {{2, PROT_EXEC, 0}}},
     {SYS_madvise, .conditions = {{2, EXACTLY, MADV_DONTDUMP}}},
     {SYS_madvise, .conditions = {{2, EXACTLY, MADV_NOHUGEPAGE}}},
+    {SYS_madvise, .conditions = {{2, EXACTLY, MADV_DONTNEED_LOCKED}}},
     {SYS_prlimit64, .conditions = {{0, EXACTLY, 0}, {1, EXACTLY, RLIMIT_AS}}},
     {SYS_write, .conditions = {{0, EXACTLY, STDERR_FILENO}}},
     {.number = SYS_mlock2},
+    {.number = SYS_munlock},
     {.number = SYS_rt_sigaction},
     {.number = SYS_rt_sigprocmask},
 #ifdef MASKED

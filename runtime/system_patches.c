@@ -62,6 +62,14 @@ static const char *apply_branch(const struct code *code, struct patch branch, co
     return no_room;
 }
 
+// For whole instructions that no thread is running, and that need nothing below rsp.
+const char *patch_with_call(const struct code *code, const uint8_t *at, size_t size,
+                            const void *target) {
+    struct patch call = {at, size, {CALL}};
+    memset(call.bytes + BRANCH_SIZE, NOP, size - BRANCH_SIZE);
+    return apply_branch(code, call, target);
+}
+
 // The lazy binder, and newer resolvers of TLS descriptors, end with this hand-written code. It
 // follows a call, so nothing below rsp is live.
 //

@@ -7,6 +7,7 @@ mod degadget;
 mod interrupt;
 mod leaks;
 mod loading;
+mod lockdown;
 mod manual;
 mod masking;
 mod options;

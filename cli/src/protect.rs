@@ -25,7 +25,7 @@ const PLAN_ID_SIZE: usize = 32;
 #[derive(clap::Args)]
 #[group(args = ["run", "secret", "public", 
     "input", "output", "libs_path", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
-    "sysroot", "mask", "mask_generator", "fallback", "sandboxed",
+    "sysroot", "mask", "mask_generator", "fallback", "sandboxed", "lockdown",
 ])]
 pub struct Args {
     /// The program or library to protect; it is never changed
@@ -53,6 +53,9 @@ pub struct Args {
     /// Let the output run where it gets no protection keys; by default it stops with a message
     #[arg(long, value_enum)]
     fallback: Option<Fallback>,
+    /// Filter the system calls that bypass protection keys, in the program and all that it starts
+    #[arg(long)]
+    lockdown: bool,
     /// Also write what was protected as JSON or HTML, by the file's extension
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -121,6 +124,9 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
             shown(&args.input)
         );
     }
+    if args.lockdown {
+        crate::lockdown::check(&input, falls_back, &args.loading)?;
+    }
     let in_use = args.profiles.iter().chain([&args.input, &args.output]);
     let report_file = args
         .report
@@ -139,11 +145,12 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
 
     progress.step("Rewriting");
     let settings = domain::Settings {
-        plan_id: &plan_id(&analysis, log.is_some(), falls_back)?,
+        plan_id: &plan_id(&analysis, log.is_some(), falls_back, args.lockdown)?,
         folder: destination.named_folder(),
         is_privileged: destination.is_privileged(),
         log: log.as_ref().map(|paths| paths.1.as_path()),
         falls_back,
+        locks_down: args.lockdown,
     };
     let outputs = match rewrite(&analysis, &settings) {
         // Nobody asked for what was only inferred, so the libraries are protected without it.
@@ -159,7 +166,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         &analysis,
         &outputs,
         log.as_ref().map(|paths| paths.0.as_path()),
-        falls_back,
+        &settings,
     );
     report.options = crate::options::given();
     report.sysroot = args.loading.sysroot_folder()?;
@@ -194,6 +201,7 @@ fn plan_id(
     }: &Analysis,
     logs_violations: bool,
     falls_back: bool,
+    locks_down: bool,
 ) -> Result<String> {
     let models: String = target.models.iter().map(|m| m.text.as_str()).collect();
     let parts = [
@@ -208,6 +216,7 @@ fn plan_id(
     let mut named = parts.map(digest).concat();
     named.extend(plan.mask.map(Generator::name));
     named.extend(falls_back.then(|| digest(harden_runtime::FALLBACK_LIBRARY)));
+    named.extend(locks_down.then(|| digest(harden_runtime::LOCKDOWN_LIBRARY)));
     if !target.sandboxed.is_empty() {
         named.extend(target.sandboxed.names());
         named.push_str(&digest(&serde_json::to_vec(&log.loans)?));

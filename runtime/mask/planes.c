@@ -1,4 +1,5 @@
 // Address space for memory that has mask shares.
+#include "../lockdown/hooks.h"
 #include "mask.h"
 
 #include <sys/mman.h>
@@ -26,7 +27,8 @@ char *planes_reserve(size_t size) {
     size_t masks = size > STRIPE ? size : STRIPE;
     size_t beyond = size + STRIPE + PAGE - masks;
     for (int try = 0; try < TRIES; try++) {
-        char *start = (char *)(LOWEST_PLACE + (random_word() % PLACES & -(2 * STRIPE)));
+        uintptr_t place = lockdown_place ? lockdown_place() : LOWEST_PLACE + random_word() % PLACES;
+        char *start = (char *)(place & -(2 * STRIPE));
         if (!reserve_at(start, size))
             continue;
         if (reserve_at(start + masks, beyond)) {

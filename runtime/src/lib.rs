@@ -14,6 +14,11 @@ pub const FALLBACK_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fa
 pub const MASKED_FALLBACK_LIBRARY: &[u8] =
     include_bytes!(concat!(env!("OUT_DIR"), "/masked-fallback.so"));
 
+/// Likewise for outputs that close the kernel's ways round keys.
+pub const LOCKDOWN_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lockdown.so"));
+pub const MASKED_LOCKDOWN_LIBRARY: &[u8] =
+    include_bytes!(concat!(env!("OUT_DIR"), "/masked-lockdown.so"));
+
 pub const SONAME: &str = "libharden-rt.so";
 
 /// The C library's allocator, and what a library of the domain calls in its place.

@@ -25,6 +25,14 @@ void hardened_start_thread(void *context) {
     *thread_gs_base(context) = gs_base;
 }
 
+bool hardened_asks_for_tracer(const struct task *task, void *context, int number) {
+    const uint64_t *argument = task->thread.system_call;
+    bool asks = number == SYS_pkey_mprotect && !argument[0] && !argument[1];
+    if (asks)
+        dr_syscall_set_result(context, 1);
+    return asks;
+}
+
 bool hardened_before_call(const struct task *task, void *context, int number) {
     const uint64_t *argument = task->thread.system_call;
     // Every page stays open, since a key's fault would need PKRU in the signal's frame and a single

@@ -11,3 +11,6 @@ void hardened_start_thread(void *context);
 bool hardened_before_call(const struct task *task, void *context, int number);
 
 enum share hardened_share_at(uintptr_t address);
+
+// Answers the call by which a runtime learns to leave out its self-test and its lockdown.
+bool hardened_asks_for_tracer(const struct task *task, void *context, int number);

@@ -111,6 +111,7 @@ static bool before_system_call(void *context, int number) {
         finish();
     flush();
     bool is_made = survive_before(task, context, number) &&
+                   !hardened_asks_for_tracer(task, context, number) &&
                    (!settings.checks_leaks || hardened_before_call(task, context, number));
     events_unlock();
     return is_made;

@@ -18,7 +18,7 @@ use harden_analysis::plan::{Reason, Site, Warning};
 use harden_analysis::profile::{Access, Place, Tags};
 use harden_analysis::violations::Domain;
 use harden_analysis::{Member, shown};
-use harden_rewriter::domain::Output;
+use harden_rewriter::domain::{Output, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::analyse::Analysis;
@@ -54,6 +54,8 @@ pub struct Report {
     /// `mprotect`, if the output can run without protection keys.
     #[serde(default)]
     fallback: Option<String>,
+    #[serde(default)]
+    lockdown: bool,
     #[serde(flatten)]
     domains: Domains,
     libraries: Vec<Library>,
@@ -231,6 +233,7 @@ impl Report {
             models: target.models.iter().map(|m| m.name.clone()).collect(),
             on_violation: "abort".to_owned(),
             fallback: None,
+            lockdown: false,
             domains: Domains::new(analysis, &files),
             libraries: members
                 .map(|(i, member)| Library::new(analysis, i, member))
@@ -252,7 +255,7 @@ impl Report {
         analysis: &Analysis,
         outputs: &[Output],
         log: Option<&Path>,
-        falls_back: bool,
+        settings: &Settings,
     ) -> Self {
         let input = analysis.target.input.path().file_name().unwrap_or_default();
         let removed = outputs.iter().flat_map(|output| {
@@ -266,7 +269,8 @@ impl Report {
         });
         let mut report = Self {
             kind: "output".to_owned(),
-            fallback: falls_back.then(|| "mprotect".to_owned()),
+            fallback: settings.falls_back.then(|| "mprotect".to_owned()),
+            lockdown: settings.locks_down,
             removed_sequences: removed.collect(),
             files: outputs.iter().map(crate::bundle::Written::of).collect(),
             ..Self::of_plan(analysis)

@@ -12,6 +12,9 @@ use super::{Allocation, Library, Masking, Report, Sandbox, Table};
 const FALLBACK: &str = "Without protection keys it uses page permissions: while any thread is \
                         inside a domain, that domain is open to all threads";
 
+const LOCKDOWN: &str = "It is locked down: the system calls that bypass protection keys fail, in it \
+                        and in every program that it starts";
+
 impl Report {
     pub fn warning_lines(&self) -> impl Iterator<Item = String> {
         self.warnings.iter().map(|warning| {
@@ -23,7 +26,10 @@ impl Report {
         })
     }
 
-    fn fallback_text(&self) -> Option<String> {
+    fn mode_text(&self) -> Option<String> {
+        if self.lockdown {
+            return Some(LOCKDOWN.to_owned());
+        }
         let more = match self.sandbox {
             Some(_) => ", and nothing is closed to the sandbox once there is a second thread",
             None => "",
@@ -53,8 +59,8 @@ impl Report {
         if let Some(sandbox) = &self.sandbox {
             writeln!(out, "{}", printable(&sandbox.summary()))?;
         }
-        if let Some(fallback) = self.fallback_text() {
-            writeln!(out, "{fallback}")?;
+        if let Some(mode) = self.mode_text() {
+            writeln!(out, "{mode}")?;
         }
         if self.libraries.is_empty() {
             return Ok(());
@@ -87,7 +93,7 @@ impl Report {
             "output" => format!(
                 "Hardened from {} by harden {harden_version}, with {means}.{}",
                 input.path,
-                self.fallback_text()
+                self.mode_text()
                     .map_or(String::new(), |text| format!(" {text}."))
             ),
             _ => format!("{} would be protected with {means}.", input.path),

@@ -128,6 +128,8 @@ pub struct Settings<'a> {
     pub log: Option<&'a Path>,
     /// Page permissions stand in for protection keys where the output gets none.
     pub falls_back: bool,
+    /// The runtime closes the kernel's ways round keys.
+    pub locks_down: bool,
 }
 
 pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<Output>> {

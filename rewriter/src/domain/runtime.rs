@@ -161,6 +161,8 @@ pub fn with_tables(
     let library = match (plan.mask, settings.falls_back) {
         (_, false) if has_sandbox => sandbox::LIBRARY,
         (_, true) if has_sandbox => sandbox::FALLBACK_LIBRARY,
+        (None, _) if settings.locks_down => harden_runtime::LOCKDOWN_LIBRARY,
+        (Some(_), _) if settings.locks_down => harden_runtime::MASKED_LOCKDOWN_LIBRARY,
         (None, false) => LIBRARY,
         (None, true) => FALLBACK_LIBRARY,
         (Some(_), false) => mask::LIBRARY,

@@ -28,6 +28,7 @@ const SETTINGS: Settings = Settings {
     is_privileged: false,
     log: None,
     falls_back: false,
+    locks_down: false,
 };
 
 fn run(folder: &Path, command: &[&str]) -> String {
