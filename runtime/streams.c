@@ -6,7 +6,10 @@
 #include <stdio_ext.h>
 #include <string.h>
 
-enum { BUFFER_SIZE = 4096, BUFFER_IS_THE_USERS = 1 }; // The second is glibc's _IO_USER_BUF.
+enum { BUFFER_SIZE = 4096 };
+
+// glibc's _IO_USER_BUF and _IO_IS_FILEBUF. A stream in memory never sets its descriptor.
+enum { BUFFER_IS_THE_USERS = 1, IS_FILE = 0x2000 };
 
 // A buffer lies this far into its object, which tells it from one that a library supplied.
 enum { BUFFER_OFFSET = 7 };
@@ -48,7 +51,8 @@ EXPORT void harden_setbuf(FILE *file, char *buffer) {
 static int close_and_wipe(FILE *file) {
     char *buffer = file->_IO_buf_base;
     int error = 0;
-    if (buffer && !(file->_flags & BUFFER_IS_THE_USERS) && file->_fileno >= 0) {
+    if (buffer && (file->_flags & (BUFFER_IS_THE_USERS | IS_FILE)) == IS_FILE &&
+        file->_fileno >= 0) {
         if (__fpending(file) && fflush(file) != 0)
             error = errno;
         else
