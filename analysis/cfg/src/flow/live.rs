@@ -3,7 +3,8 @@
 //! First each block is summarised up to the return of its function, whoever called that. Then what
 //! callers need is handed down to their callees. So nothing flows from one caller into another.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 
 use harden_elf::Vaddr;
 
@@ -82,12 +83,47 @@ impl Summary {
     }
 }
 
+/// The indirect jumps of one function. They share a summary, since an interpreter has hundreds.
+struct Dispatch {
+    jumps: Vec<usize>,
+    /// They may arrive at any instruction of these, or in a `.cold` part that no known edge leads to.
+    peers: Range<usize>,
+    any: Summary,
+}
+
+/// Leaves out the jumps that must be tail calls.
+fn find_dispatches(graph: &Graph, heights: &[Span]) -> Vec<Dispatch> {
+    let nodes = &graph.nodes;
+    let mut by_function: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (index, node) in nodes.iter().enumerate() {
+        if node.block.exit == Exit::Indirect {
+            let peers = graph.whole_function(node.part);
+            (by_function.entry((peers.start, peers.end)).or_default()).push(index);
+        }
+    }
+    let dispatch = |((start, end), mut jumps): ((usize, usize), Vec<usize>)| {
+        let has_labels = (nodes[start + 1..end].iter()).any(|peer| peer.block.entered_indirectly);
+        jumps.retain(|&jump| has_labels || heights[jump].last.rsp != Some(0));
+        let parts = nodes[start..end].iter().map(|peer| &graph.parts[peer.part]);
+        let reads = parts.fold(Registers::general(u16::MAX), |all, part| all | part.reads);
+        (!jumps.is_empty()).then_some(Dispatch {
+            jumps,
+            peers: start..end,
+            any: Summary::new(reads, Registers::ALL),
+        })
+    };
+    by_function.into_iter().filter_map(dispatch).collect()
+}
+
 struct Solver<'a> {
     graph: &'a Graph<'a>,
     heights: &'a [Span],
     calls: &'a HashMap<Vaddr, CallFacts>,
     /// From the start of each block.
     summaries: Vec<Summary>,
+    dispatches: Vec<Dispatch>,
+    /// By the node that jumps.
+    dispatch_of: Vec<Option<usize>>,
 }
 
 pub(super) fn solve(
@@ -97,11 +133,18 @@ pub(super) fn solve(
     gated: &[Vaddr],
 ) -> Vec<AtEnd> {
     let summaries = vec![Summary::default(); graph.nodes.len()];
+    let dispatches = find_dispatches(graph, heights);
+    let mut dispatch_of = vec![None; graph.nodes.len()];
+    for (number, dispatch) in dispatches.iter().enumerate() {
+        (dispatch.jumps.iter()).for_each(|&jump| dispatch_of[jump] = Some(number));
+    }
     let mut solver = Solver {
         graph,
         heights,
         calls,
         summaries,
+        dispatches,
+        dispatch_of,
     };
     solver.summarise();
     let ends: Vec<_> = (0..graph.nodes.len())
@@ -121,19 +164,23 @@ impl Solver<'_> {
         let mut users = vec![Vec::new(); nodes.len()];
         let mut pending = Pending::new(nodes.len());
         for (index, node) in nodes.iter().enumerate() {
-            let peers = self
-                .dispatched(index)
-                .into_iter()
-                .flatten()
-                .map(|peer| &nodes[peer]);
-            for node in peers.chain([node]) {
-                node.next()
-                    .chain(node.callee())
-                    .for_each(|used| users[used].push(index));
-            }
+            node.next()
+                .chain(node.callee())
+                .for_each(|used| users[used].push(index));
             pending.push(index);
         }
+        let mut entered_by = vec![Vec::new(); nodes.len()];
+        for (number, dispatch) in self.dispatches.iter().enumerate() {
+            (dispatch.peers.clone()).for_each(|peer| entered_by[peer].push(number));
+        }
         while let Some(index) = pending.pop() {
+            for &number in &entered_by[index] {
+                let any = self.dispatches[number].any.or(self.end_by_edges(index).0);
+                let dispatch = &mut self.dispatches[number];
+                if std::mem::replace(&mut dispatch.any, any) != any {
+                    dispatch.jumps.iter().for_each(|&jump| pending.push(jump));
+                }
+            }
             let effect = nodes[index].effect;
             let body = Summary {
                 reads: effect.reads,
@@ -147,31 +194,12 @@ impl Solver<'_> {
         }
     }
 
-    /// The nodes that an indirect jump may go into, unless it must be a tail call.
-    fn dispatched(&self, index: usize) -> Option<std::ops::Range<usize>> {
-        let nodes = &self.graph.nodes;
-        if nodes[index].block.exit != Exit::Indirect {
-            return None;
-        }
-        let peers = self.graph.whole_function(nodes[index].part);
-        let has_labels = nodes[peers.clone()][1..]
-            .iter()
-            .any(|peer| peer.block.entered_indirectly);
-        (has_labels || self.heights[index].last.rsp != Some(0)).then_some(peers)
-    }
-
     /// From the two points of [`AtEnd`].
     fn end(&self, index: usize) -> (Summary, Summary) {
-        let Some(peers) = self.dispatched(index) else {
-            return self.end_by_edges(index);
-        };
-        // It may arrive at any instruction, or in a `.cold` part that no known edge leads to.
-        let mut any = Summary::new(Registers::general(u16::MAX), Registers::ALL);
-        for peer in peers {
-            any = any.or(self.end_by_edges(peer).0);
-            any.reads |= self.graph.parts[self.graph.nodes[peer].part].reads;
+        match self.dispatch_of[index] {
+            Some(own) => (self.dispatches[own].any, self.dispatches[own].any),
+            None => self.end_by_edges(index),
         }
-        (any, any)
     }
 
     fn end_by_edges(&self, index: usize) -> (Summary, Summary) {
@@ -246,8 +274,12 @@ impl Solver<'_> {
         (0..parts.len()).for_each(|part| pending.push(part));
         while let Some(part) = pending.pop() {
             let own = at_returns[part];
+            let mut dispatched = HashSet::new();
             for index in parts[part].nodes.clone() {
-                let labels = self.dispatched(index).into_iter().flatten();
+                let dispatch = self.dispatch_of[index].filter(|&one| dispatched.insert(one));
+                let labels = dispatch
+                    .into_iter()
+                    .flat_map(|one| self.dispatches[one].peers.clone());
                 let jumps = nodes[index].next().chain(labels).map(|next| (next, own));
                 let call = nodes[index]
                     .callee()

@@ -97,7 +97,7 @@ impl Cfg {
         Flow::new(&graph, heights, live, calls)
     }
 
-    /// The same with everything taken to be live, which is much quicker for an interpreter.
+    /// The same with everything taken to be live, which is quicker.
     pub fn stack_flow(&self, image: &Image, callee_of: &dyn Fn(Target) -> Callee) -> Flow {
         let graph = Graph::build(self, image, callee_of, &[]);
         let all = live::AtEnd {
