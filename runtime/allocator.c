@@ -152,6 +152,10 @@ void *run_service(enum service service, void *object, size_t size) {
         heap_empty_caches();
     else if (service == SERVICE_LOCK)
         heap_lock_again();
+#ifdef KEYED
+    else if (service == SERVICE_COPY)
+        heap_copy_for_child();
+#endif
     else if (service == SERVICE_JUMP)
         jump_inside(object);
     else if (!heap_holds(object))

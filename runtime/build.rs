@@ -50,7 +50,16 @@ fn main() {
     build_groups();
     let mut masked = compile("mask", "masked.o");
     masked.args(sources("."));
+    // The keyed heap takes the place of the protected one.
+    let mut keyed = compile("keyed", "keyed.o");
+    keyed.args(
+        sources(".")
+            .into_iter()
+            .filter(|path| !path.ends_with("heap.c")),
+    );
     for mut object in [
+        keyed,
+        compile("keyed/all", "all.o"),
         compile(".", "plain.o"),
         masked,
         compile("fallback", "fallback.o"),
@@ -71,6 +80,10 @@ fn main() {
     );
     link("lockdown.so", &["plain.o", "lockdown.o"]);
     link("masked-lockdown.so", &["masked.o", "lockdown.o"]);
+    link("keyed.so", &["keyed.o"]);
+    link("keyed-fallback.so", &["keyed.o", "fallback.o"]);
+    link("keyed-all.so", &["keyed.o", "all.o"]);
+    link("keyed-all-fallback.so", &["keyed.o", "all.o", "fallback.o"]);
     // All but one of the `system` files need ld.so, or a C library in a file of its own.
     let shared = sources(".").into_iter();
     run(

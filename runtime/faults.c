@@ -176,6 +176,10 @@ static bool mend(struct signal_frame *frame, int number) {
     if (frame->info.si_code != SI_KERNEL && mask_mend(frame, faults_was_write(frame)))
         return true;
 #endif
+#ifdef KEYED
+    if (heap_mend(frame))
+        return true;
+#endif
     if (mend_key_fault(frame))
         return true;
     greg_t *instruction = &context_of(frame)->uc_mcontext.gregs[REG_RIP];

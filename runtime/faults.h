@@ -46,6 +46,8 @@ void name_code(uintptr_t address, char name[CODE_NAME_SIZE]);
 void violation_find_calls(struct fault *fault);
 _Noreturn void violation_stop(const struct fault *fault);
 void violation_log(const struct fault *fault, bool admitted);
+// For the keyed heap. No later build allows these.
+void violation_log_heap(const struct fault *fault, const char *kind, const char *description);
 // For the sandbox. After the instruction come the calls that made the memory, or its function.
 void violation_log_loan(const struct fault *fault, const char *memory, const char *description);
 #ifdef MASKED

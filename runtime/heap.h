@@ -14,6 +14,28 @@ struct heap_cache {
     } lists[HEAP_CLASSES];
 };
 
+#ifdef KEYED
+#include "keyed/keyed.h"
+
+static inline bool heap_holds(const void *object) {
+    return is_keyed((uintptr_t)object) && zone_of((uintptr_t)object) != ORDINARY &&
+           keyed.is_used[key_of((uintptr_t)object)];
+}
+
+static inline enum domain heap_domain_of(const void *object) {
+    return zone_of((uintptr_t)object);
+}
+
+// An address that is the same for every alias of a byte.
+static inline uintptr_t heap_place_of(uintptr_t address) {
+    return heap_holds((void *)address) ? with_key(0, offset_of(address)) : address;
+}
+
+void heap_copy_for_child(void);
+struct signal_frame;
+bool heap_mend(
+    struct signal_frame *frame); // Returns whether the fault was the heap's own business.
+#else
 static inline bool heap_holds(const void *object) {
     return is_within(sealed.heaps, DOMAINS * sealed.heap_size, (uintptr_t)real_of(object));
 }
@@ -22,6 +44,11 @@ static inline enum domain heap_domain_of(const void *object) {
     return (size_t)((const char *)real_of(object) - sealed.heaps) < sealed.heap_size ? CONNECTION
                                                                                      : LONG_TERM;
 }
+
+static inline uintptr_t heap_place_of(uintptr_t address) {
+    return (uintptr_t)real_of((void *)address);
+}
+#endif
 
 void heap_start(void);
 

@@ -1,5 +1,6 @@
 // Finds the plan and the domain's libraries among the loaded files, and connects them to the gate.
 #include "headers.h"
+#include "heap.h"
 #include "own.h"
 #include "permissions.h"
 #include "places.h"
@@ -115,6 +116,9 @@ void images_link_modules(void) {
         stop_running("cannot connect a module to the runtime");
     if (IS_MASKED)
         mask_link_files();
+#ifdef KEYED
+    origins_add_files();
+#endif
     dl_iterate_phdr(link_own_file, NULL);
     mprotect(&sealed, sizeof sealed, PROT_READ);
     pthread_mutex_unlock(&mutex);

@@ -1,5 +1,6 @@
 // Remembers which pages are keyed mappings, and which hold a pool's keyed memory. A pool may have
 // any number of blocks, and signal handlers ask, so this is a table with no lock.
+#include "heap.h"
 #include "own.h"
 
 #include <sys/mman.h>
@@ -11,7 +12,7 @@ enum { REGIONS = (1UL << ADDRESS_BITS) / PAGE / REGION_PAGES };
 static uint8_t *regions[REGIONS];
 
 static size_t page_of(uintptr_t address) {
-    return (uintptr_t)real_of((void *)address) / PAGE;
+    return heap_place_of(address) / PAGE;
 }
 
 static uint8_t *region_of(size_t page) {

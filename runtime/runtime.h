@@ -146,6 +146,7 @@ enum service {
     SERVICE_SIZE,
     SERVICE_END_THREAD,
     SERVICE_LOCK,
+    SERVICE_COPY, // Of the keyed heap, for a child.
     SERVICE_JUMP
 };
 void *call_service(enum service service, void *object, size_t size, enum domain domain);

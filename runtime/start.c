@@ -100,7 +100,8 @@ static void inspect_processor(void) {
 __attribute__((constructor)) static void start(void) {
     int error = errno;
     for (int index = 0; index < NEXT_COUNT; index++)
-        next_find(index);
+        if (!next_functions[index])
+            next_find(index);
     if (!take_keys())
         permissions_start();
     inspect_processor();

@@ -44,6 +44,13 @@ static const struct rule {
 #endif
     {SYS_madvise, .conditions = {{2, EXACTLY, MADV_DONTNEED}}, .only_for_sandbox = true},
     {SYS_munmap, .only_for_sandbox = true},
+#ifdef KEYED
+    {SYS_mmap, .conditions = {{2, PROT_EXEC, 0}, {3, MAP_ANONYMOUS, MAP_ANONYMOUS}}},
+    {.number = SYS_mremap},
+    {.number = SYS_munmap},
+    {.number = SYS_madvise},
+    {.number = SYS_getpid},
+#endif
     {SYS_write, .only_for_log = true},
     {SYS_fstat, .only_for_log = true},
     {SYS_futex, .conditions = {{1, ~(uint32_t)FUTEX_WAKE, FUTEX_WAIT_PRIVATE}},

@@ -1,6 +1,6 @@
 // The runtime's reservations count against RLIMIT_AS, and dwarf any limit that a program sets
 // later. So the kernel is given the limit plus their size, and the program is told its own figure.
-#include "mask/mask.h"
+#include "heap.h"
 #include "system_entries.h"
 
 #include <errno.h>
@@ -25,6 +25,10 @@ static struct rlimit as_asked(struct rlimit limit) {
 static rlim_t widened(rlim_t limit, rlim_t most) {
     rlim_t reserved = sealed.stacks_size + (DOMAINS + 1) * sealed.heap_size;
     reserved += (IS_MASKED ? planes_size : 0) + sealed.sandbox_space;
+#ifdef KEYED
+    // The shadow, and every alias of a heap as large as the limit.
+    reserved += limit < (rlim_t)1 << 40 ? ((rlim_t)5 << 30) + 2 * KEYS * (limit + (32 << 20)) : 0;
+#endif
     return most < reserved || limit > most - reserved ? most : limit + reserved;
 }
 

@@ -248,17 +248,26 @@ void violation_log(const struct fault *fault, bool admitted) {
     }
 }
 
-void violation_log_loan(const struct fault *fault, const char *memory, const char *description) {
+static void log_other(const struct fault *fault, const char *kind, const char *field,
+                      const char *value, const char *description) {
     if (!is_new(fault))
         return;
     struct record record = {0};
     append(&record,
-           "{\"kind\":\"harden-violation-of-sandbox\",\"schema\":1,\"sources\":\"%s\","
-           "\"wrote\":%s,\"memory\":\"%s\",",
-           sealed.tables->sources, fault->wrote ? "true" : "false", memory);
+           "{\"kind\":\"harden-violation-of-%s\",\"schema\":1,\"sources\":\"%s\",\"wrote\":%s,"
+           "\"%s\":\"%s\",",
+           kind, sealed.tables->sources, fault->wrote ? "true" : "false", field, value);
     append_calls(&record, fault);
     if (write_record(&record))
         say("allowed and logged: %s", description);
+}
+
+void violation_log_loan(const struct fault *fault, const char *memory, const char *description) {
+    log_other(fault, "sandbox", "memory", memory, description);
+}
+
+void violation_log_heap(const struct fault *fault, const char *kind, const char *description) {
+    log_other(fault, "heap", "error", kind, description);
 }
 
 // A server may lose the right to open the file, or change its root, before the first violation.

@@ -66,11 +66,21 @@ pub struct Loan {
     pub calls: Vec<Location>,
 }
 
+/// An error that the keyed heap found. It is a bug, so no plan allows it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HeapError {
+    pub error: String,
+    pub wrote: bool,
+    /// Only the instruction.
+    pub calls: Vec<Location>,
+}
+
 #[derive(Clone, Default)]
 pub struct Log {
     /// One for each domain and call chain, in the order of the file.
     pub violations: Vec<Violation>,
     pub loans: Vec<Loan>,
+    pub heap: Vec<HeapError>,
 }
 
 fn without_mark(bytes: &[u8]) -> &[u8] {
@@ -95,6 +105,12 @@ fn parse_line(line: &[u8], log: &mut Log) -> Result<()> {
             let loan: Loan = serde_json::from_slice(line).map_err(damaged)?;
             let count = loan.calls.len();
             log.loans.push(loan);
+            count
+        }
+        "harden-violation-of-heap" => {
+            let error: HeapError = serde_json::from_slice(line).map_err(damaged)?;
+            let count = error.calls.len();
+            log.heap.push(error);
             count
         }
         _ => {
@@ -134,6 +150,9 @@ impl Log {
         self.violations.extend(other.violations);
         let mut seen = std::collections::BTreeSet::new();
         (self.violations).retain(|v| seen.insert((v.sources.clone(), v.domain, v.calls.clone())));
+        self.heap.extend(other.heap);
+        let mut seen = std::collections::BTreeSet::new();
+        self.heap.retain(|error| seen.insert(error.calls.clone()));
         self.loans.extend(other.loans);
         let mut seen = std::collections::BTreeSet::new();
         (self.loans).retain(|loan| seen.insert((loan.sources.clone(), loan.calls.clone())));

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use harden_analysis::plan::Warning;
+use harden_analysis::plan::keyed::Scope;
 use harden_analysis::profile::Workload;
 use harden_analysis::trace::{self, Cache};
 use harden_analysis::violations::Log;
@@ -15,6 +16,7 @@ use harden_elf::{Image, printable};
 use tempfile::TempDir;
 
 use crate::interrupt;
+use crate::keyed::Keying;
 use crate::loading::Loading;
 use crate::masking::Masking;
 use crate::progress::Progress;
@@ -37,7 +39,11 @@ impl Analysis {
             .chain(&self.target.sandboxed.libraries))
         .map(|m| (m.soname.as_str(), &m.image));
         let own = self.plan.program.files.iter().skip(1);
-        members.chain(own.map(|file| (file.name.as_str(), &file.image)))
+        let checked = self.plan.keyed.iter().flat_map(|keyed| &keyed.libraries);
+        let checked = checked.map(|(name, image)| (name.as_str(), image));
+        members
+            .chain(own.map(|file| (file.name.as_str(), &file.image)))
+            .chain(checked)
     }
 }
 
@@ -49,6 +55,7 @@ pub struct Ingredients<'a> {
     pub workloads: &'a crate::workload::Args,
     pub logs_violations: bool,
     pub masking: &'a Masking,
+    pub keying: &'a Keying,
 }
 
 pub enum Recording {
@@ -139,6 +146,7 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
         "--sandbox: cannot be combined with --mask; leave out one of the two"
     );
     let mut target = loading.load(input)?;
+    let scope = ingredients.keying.scope(&target, mask.is_some())?;
     let mut workloads = read_workloads(loading, &mut target, ingredients.profiles)?;
     // A mistake in the other files should not wait for the workloads.
     let mut recordings = read_recordings(&target, ingredients.profiles)?;
@@ -171,7 +179,7 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
     });
     let profile = profile_of_models(&mut target, profiles, progress)?;
     let logs_violations = ingredients.logs_violations;
-    let plan = Plan::make(
+    let mut plan = Plan::make(
         &target,
         &profile,
         workload.as_ref(),
@@ -179,12 +187,19 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
         logs_violations,
         mask,
     )?;
+    if let Some(scope) = scope {
+        plan.key_heap(&target, scope);
+    }
     let protects_own = plan
         .program
         .secrets
         .iter()
         .any(|s| s.exposed_because.is_none());
-    if target.members.is_empty() && target.sandboxed.is_empty() && !protects_own {
+    if target.members.is_empty()
+        && target.sandboxed.is_empty()
+        && !protects_own
+        && scope != Some(Scope::All)
+    {
         bail!(workload.map_or_else(
             || nothing_to_protect(&target),
             |_| nothing_held(&target, &plan)
@@ -263,7 +278,7 @@ fn nothing_to_protect(target: &Target) -> String {
     };
     format!(
         "{}: nothing to protect: {}. For its own secrets, give --secret and --run; for a module \
-         that it loads, --with; for another library, a --model",
+         that it loads, --with; for another library, a --model; for its heap alone, --keyed-heap=all",
         shown(input.path()),
         printable(&cause)
     )

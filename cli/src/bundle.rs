@@ -30,12 +30,13 @@ struct Manifest {
     input: Source,
     libraries: Vec<Library>,
     program: Program,
-    sandbox: Option<Sandbox>,
+    sandbox: Option<Section>,
+    keyed_heap: Option<Section>,
     files: Vec<Written>,
 }
 
 #[derive(Deserialize)]
-struct Sandbox {
+struct Section {
     libraries: Vec<Library>,
 }
 
@@ -213,9 +214,13 @@ impl Manifest {
     }
 
     fn bundled(&self) -> impl Iterator<Item = &Library> {
-        let sandboxed = self.sandbox.iter().flat_map(|sandbox| &sandbox.libraries);
+        let others = self
+            .sandbox
+            .iter()
+            .chain(&self.keyed_heap)
+            .flat_map(|section| &section.libraries);
         let own = self.program.files.iter().skip(1);
-        self.libraries.iter().chain(own).chain(sandboxed)
+        self.libraries.iter().chain(own).chain(others)
     }
 
     fn check(

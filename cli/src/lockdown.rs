@@ -7,12 +7,15 @@ use harden_elf::Image;
 
 use crate::loading::Loading;
 
-pub fn check(input: &Image, falls_back: bool, loading: &Loading) -> Result<()> {
+pub fn check(input: &Image, falls_back: bool, is_keyed: bool, loading: &Loading) -> Result<()> {
     let problem = if falls_back {
         "--lockdown cannot go with --fallback, since any mprotect opens page permissions; leave \
          out one of them"
     } else if !loading.sandboxed.is_empty() {
         "--lockdown cannot go with --sandbox, which takes the key off each page that it lends; \
+         leave out one of them"
+    } else if is_keyed {
+        "--lockdown cannot go with --keyed-heap, which maps protected memory again for each key; \
          leave out one of them"
     } else if is_static(input) {
         "is statically linked, and --lockdown watches new code through the system's C library and \

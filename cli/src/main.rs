@@ -5,6 +5,7 @@ mod audit;
 mod bundle;
 mod degadget;
 mod interrupt;
+mod keyed;
 mod leaks;
 mod loading;
 mod lockdown;

@@ -6,11 +6,13 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use harden_analysis::linked::is_static;
 use harden_analysis::plan::Program;
+use harden_analysis::plan::keyed::Keyed;
 use harden_analysis::{digest, shown};
 use harden_rewriter::domain;
 use harden_runtime::mask::Generator;
 
 use crate::analyse::{Analysis, Ingredients, analyse};
+use crate::keyed::Keying;
 use crate::loading::Loading;
 use crate::masking::Masking;
 use crate::output::{self, Format};
@@ -25,7 +27,7 @@ const PLAN_ID_SIZE: usize = 32;
 #[derive(clap::Args)]
 #[group(args = ["run", "secret", "public", 
     "input", "output", "libs_path", "profiles", "on_violation", "violation_log", "report", "modules", "excluded",
-    "sysroot", "mask", "mask_generator", "fallback", "sandboxed", "lockdown",
+    "sysroot", "mask", "mask_generator", "fallback", "sandboxed", "lockdown", "keyed_heap",
 ])]
 pub struct Args {
     /// The program or library to protect; it is never changed
@@ -44,6 +46,8 @@ pub struct Args {
     workloads: crate::workload::Args,
     #[command(flatten)]
     masking: Masking,
+    #[command(flatten)]
+    keying: Keying,
     /// What an access to protected memory from the wrong code does
     #[arg(long, value_enum, default_value_t)]
     on_violation: OnViolation,
@@ -125,7 +129,12 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         );
     }
     if args.lockdown {
-        crate::lockdown::check(&input, falls_back, &args.loading)?;
+        crate::lockdown::check(
+            &input,
+            falls_back,
+            args.keying.keyed_heap.is_some(),
+            &args.loading,
+        )?;
     }
     let in_use = args.profiles.iter().chain([&args.input, &args.output]);
     let report_file = args
@@ -139,6 +148,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         workloads: &args.workloads,
         logs_violations: log.is_some(),
         masking: &args.masking,
+        keying: &args.keying,
     };
     let mut analysis = analyse(input, &ingredients, progress)?;
     destination.spares(&analysis)?;
@@ -158,6 +168,10 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
             let warning = Program::not_inferred(&analysis.target, &cause);
             analysis.plan.warnings.push(warning);
             analysis.plan.program = Program::default();
+            if let Some(scope) = analysis.plan.keyed.as_ref().map(|keyed| keyed.scope) {
+                analysis.plan.keyed =
+                    Some(Keyed::plan(&analysis.target, &analysis.plan.program, scope));
+            }
             rewrite(&analysis, &settings)?
         }
         result => result?,
@@ -217,6 +231,10 @@ fn plan_id(
     named.extend(plan.mask.map(Generator::name));
     named.extend(falls_back.then(|| digest(harden_runtime::FALLBACK_LIBRARY)));
     named.extend(locks_down.then(|| digest(harden_runtime::LOCKDOWN_LIBRARY)));
+    if let Some(keyed) = &plan.keyed {
+        named.push_str(keyed.scope.name());
+        named.push_str(&digest(harden_runtime::keyed::library(true, true)));
+    }
     if !target.sandboxed.is_empty() {
         named.extend(target.sandboxed.names());
         named.push_str(&digest(&serde_json::to_vec(&log.loans)?));

@@ -87,9 +87,12 @@ fn write_loan(out: &mut dyn Write, loan: &Loan, names: &[(&str, Names)]) -> io::
 }
 
 pub fn show(path: &Path, log: &Log, format: Format) -> Result<()> {
-    let result = json!({"schema": 1, "kind": "violations", "violations": log.violations, "sandbox": log.loans});
+    let result = json!({"schema": 1, "kind": "violations", "violations": log.violations, "sandbox": log.loans, "heap": log.heap});
     output::print(format, &result, |out| {
-        let (count, path_shown) = (log.violations.len() + log.loans.len(), shown(path));
+        let (count, path_shown) = (
+            log.violations.len() + log.loans.len() + log.heap.len(),
+            shown(path),
+        );
         let admitted = log.violations.iter().filter(|v| v.admitted).count();
         if count == 0 {
             return writeln!(out, "{path_shown}: no violations");
@@ -107,6 +110,14 @@ pub fn show(path: &Path, log: &Log, format: Format) -> Result<()> {
         (log.violations.iter())
             .try_for_each(|violation| write_violation(out, violation, &names))?;
         (log.loans.iter()).try_for_each(|loan| write_loan(out, loan, &names))?;
+        for error in &log.heap {
+            let at = describe(&error.calls[0], &names);
+            let kind = printable(&error.error);
+            writeln!(
+                out,
+                "\nThe keyed heap found a bug, which no profile allows: {kind}\n  at         {at}"
+            )?;
+        }
         writeln!(
             out,
             "\n--profile with this log allows each of these. Delete the line of any that is a bug."

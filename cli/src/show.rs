@@ -9,6 +9,7 @@ use harden_elf::printable;
 use serde_json::json;
 
 use crate::analyse::{Ingredients, Recording, analyse};
+use crate::keyed::Keying;
 use crate::loading::Loading;
 use crate::masking::Masking;
 use crate::output::{self, Format};
@@ -27,6 +28,8 @@ pub struct Args {
     workloads: crate::workload::Args,
     #[command(flatten)]
     masking: Masking,
+    #[command(flatten)]
+    keying: Keying,
     /// Also write the result as JSON or HTML, by the file's extension
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -39,6 +42,7 @@ impl Args {
         !self.profiles.is_empty()
             || !self.workloads.is_empty()
             || self.masking.mask
+            || self.keying.keyed_heap.is_some()
             || !self.loading.sandboxed.is_empty()
     }
 }
@@ -51,7 +55,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     if let Some(recording) = recording.transpose()?.flatten() {
         ensure!(
             !args.asks_for_plan() && args.report.is_none(),
-            "{at}: is not a program or a library; leave out --mask, --profile, --run, --sandbox and --report"
+            "{at}: is not a program or a library; leave out --keyed-heap, --mask, --profile, --run, --sandbox and --report"
         );
         match recording {
             Recording::Profile(profile) => show_profile(&profile, format)?,
@@ -70,7 +74,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let report = if image.version_note(harden_runtime::NOTE_PREFIX).is_some() {
         ensure!(
             !args.asks_for_plan(),
-            "{at}: is already hardened; give --mask, --profile, --run and --sandbox with the original"
+            "{at}: is already hardened; give --keyed-heap, --mask, --profile, --run and --sandbox with the original"
         );
         Report::open(&crate::bundle::folder_of(&image))?
     } else {
@@ -80,6 +84,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
             workloads: &args.workloads,
             logs_violations: false,
             masking: &args.masking,
+            keying: &args.keying,
         };
         Report::of_plan(&analyse(image, &ingredients, progress)?)
     };

@@ -51,6 +51,16 @@ impl Record {
         self.numbers("stubs", &[range.start, range.end]);
     }
 
+    /// Bytes that a jump to checked code replaces.
+    pub fn entrance(&mut self, at: Vaddr, original: &[u8]) {
+        self.bytes("entrance", at, original);
+    }
+
+    /// The checked copies of the file's functions.
+    pub fn copies(&mut self, range: Range<Vaddr>) {
+        self.numbers("copies", &[range.start, range.end]);
+    }
+
     fn bytes(&mut self, kind: &str, at: Vaddr, bytes: &[u8]) {
         let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         self.entries.push(format!("{kind} {:x} {digits}", at.0));

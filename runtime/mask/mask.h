@@ -100,9 +100,15 @@ uintptr_t mask_variable_home(uintptr_t alias);
 uintptr_t mask_origin_of(uintptr_t address);
 bool mask_is_half_done(uintptr_t instruction);
 
-// The original of an address in masked code. Any other address stays as it is.
+uintptr_t checked_origin_of(uintptr_t address); // In `keyed/origins.c`.
+
+// The original of an address in masked or checked code. Any other address stays as it is.
 static inline uintptr_t origin_of(uintptr_t address) {
+#ifdef KEYED
+    return checked_origin_of(address);
+#else
     return IS_MASKED ? mask_origin_of(address) : address;
+#endif
 }
 
 // calls.S and entries.S: where foreign code returns to masked code, and where masked code that was

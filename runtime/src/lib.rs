@@ -2,6 +2,7 @@
 
 pub mod embedded;
 pub mod groups;
+pub mod keyed;
 pub mod mask;
 pub mod sandbox;
 pub mod tables;

@@ -36,6 +36,7 @@ impl Explorer<'_> {
                 table,
                 entry_size,
                 targets,
+                bound,
             })
         };
         if base == Register::None {

@@ -132,6 +132,8 @@ pub struct JumpTable {
     pub entry_size: u8,
     /// In table order.
     pub targets: Vec<Vaddr>,
+    /// How many entries the comparison before the jump allows.
+    pub bound: Option<u64>,
 }
 
 /// The canonical frame address (CFA) is `base + cfa_offset`; the return address is at `CFA - 8`.

@@ -6,6 +6,7 @@ mod gates;
 mod globals;
 mod heap;
 mod hints;
+pub mod keyed;
 mod logged;
 mod long_term;
 mod masked;
@@ -79,6 +80,7 @@ pub struct Plan {
     pub globals: Globals,
     pub program: Program,
     pub sandbox: Sandbox,
+    pub keyed: Option<keyed::Keyed>,
     /// Where masks come from, if secrets are masked.
     pub mask: Option<Generator>,
     /// For each member and own file, if they are.
@@ -87,6 +89,13 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Adds `--keyed-heap`, on which nothing else in a plan depends.
+    pub fn key_heap(&mut self, target: &Target, scope: keyed::Scope) {
+        let keyed = keyed::Keyed::plan(target, &self.program, scope);
+        self.warnings.extend(keyed.warnings.iter().cloned());
+        self.keyed = Some(keyed);
+    }
+
     /// With `labels_objects`, the runtime can tell the site of each protected object.
     pub fn make(
         target: &Target,
@@ -203,6 +212,7 @@ impl Plan {
             ]
             .concat(),
             sandbox,
+            keyed: None,
             program,
             heap,
             globals,

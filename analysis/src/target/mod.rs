@@ -21,6 +21,7 @@ use crate::Model;
 use crate::plan::Warning;
 use crate::profile::{Place, Profile};
 
+const C_LIBRARY: &str = "libc.so.6";
 const SOURCE_DIGITS: usize = 8;
 
 /// A path as it may appear in a message.
@@ -158,6 +159,15 @@ impl Target {
     pub fn search_order(&self) -> impl Iterator<Item = &Image> {
         let libraries = self.libraries.iter().map(|library| &library.image);
         [&self.input].into_iter().chain(libraries)
+    }
+
+    /// A file whose `malloc` takes the place of the C library's.
+    pub fn other_allocator(&self) -> Option<&Image> {
+        self.search_order().find(|image| {
+            let mut symbols = image.dynamic_symbols().iter();
+            image.soname() != Some(C_LIBRARY)
+                && symbols.any(|s| s.defined && s.kind == abi::STT_FUNC && s.name == "malloc")
+        })
     }
 
     pub fn member_index(&self, image: &Image) -> Option<usize> {

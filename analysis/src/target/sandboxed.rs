@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use harden_cfg::StackArguments;
-use harden_elf::{Image, abi, printable};
+use harden_elf::{Image, printable};
 use harden_runtime::sandbox::ARGUMENTS;
 use iced_x86::Register;
 
-use super::{Member, Target, shown};
+use super::{C_LIBRARY, Member, Target, shown};
 use crate::linked::is_static;
 
-const C_LIBRARY: &str = "libc.so.6";
 const DYNAMIC_LINKER: &str = "ld-linux-x86-64.so.2";
 const ARGUMENT_REGISTERS: [Register; 6] = [
     Register::RDI,
@@ -97,12 +96,7 @@ fn check_program(target: &Target) -> Result<()> {
          program that loads the library",
         shown(input.path())
     );
-    let has_allocator = |image: &&Image| {
-        let mut symbols = image.dynamic_symbols().iter();
-        image.soname() != Some(C_LIBRARY)
-            && symbols.any(|s| s.defined && s.kind == abi::STT_FUNC && s.name == "malloc")
-    };
-    if let Some(image) = target.search_order().find(has_allocator) {
+    if let Some(image) = target.other_allocator() {
         bail!(
             "{}: defines its own malloc, so the heap cannot be closed to a sandbox; use a build \
              with the C library's allocator",

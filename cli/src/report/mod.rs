@@ -4,6 +4,7 @@
 mod domains;
 mod file;
 mod html;
+mod keyed;
 mod masking;
 mod names;
 mod program;
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use crate::analyse::Analysis;
 use domains::{Domains, Files};
 pub use file::ReportFile;
+use keyed::Keyed;
 use masking::Masking;
 pub use names::Names;
 use sandbox::Sandbox;
@@ -67,6 +69,8 @@ pub struct Report {
     mask: Option<Masking>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     sandbox: Option<Sandbox>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    keyed_heap: Option<Keyed>,
     removed_sequences: Vec<Removed>,
     warnings: Vec<Warning>,
     #[serde(default)]
@@ -121,6 +125,13 @@ struct Removed {
     kind: String,
     class: String,
     remedy: String,
+}
+
+/// The first few, and how many more there are.
+fn abridged(all: impl ExactSizeIterator<Item = String>) -> String {
+    const SHOWN: usize = 8;
+    let rest = (all.len() > SHOWN).then(|| format!("{} more", all.len() - SHOWN));
+    Vec::from_iter(all.take(SHOWN).chain(rest)).join(", ")
 }
 
 impl Source {
@@ -245,6 +256,7 @@ impl Report {
             program,
             mask: Masking::of_plan(analysis, &files),
             sandbox: Sandbox::of_plan(analysis),
+            keyed_heap: Keyed::of_plan(analysis),
             removed_sequences: Vec::new(),
             warnings: [plan.warnings.clone(), about_secrets].concat(),
             files: Vec::new(),
@@ -281,6 +293,10 @@ impl Report {
         report
             .warnings
             .extend(outputs.iter().filter_map(sandbox::ungated));
+        if let Some(keyed) = &mut report.keyed_heap {
+            keyed.add_files(outputs, &input.to_string_lossy());
+            report.warnings.extend(keyed.warnings());
+        }
         if let Some(log) = log {
             report.on_violation = "log".to_owned();
             report.warnings.push(Warning {
@@ -308,9 +324,12 @@ impl Report {
             .map(|f| (f.name.as_str(), &f.source));
         let sandboxed = self.sandbox.iter().flat_map(|sandbox| &sandbox.libraries);
         let sandboxed = sandboxed.map(|l| (l.soname.as_str(), &l.source));
+        let checked = self.keyed_heap.iter().flat_map(|keyed| &keyed.libraries);
+        let checked = checked.map(|l| (l.soname.as_str(), &l.source));
         (libraries
             .chain(own)
             .chain(sandboxed)
+            .chain(checked)
             .chain([("", &self.input)]))
         .map(|(name, source)| (name, Path::new(&source.path), source.sha256.as_str()))
     }

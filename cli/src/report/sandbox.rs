@@ -4,7 +4,7 @@ use harden_analysis::plan::Warning;
 use harden_rewriter::domain::Output;
 use serde::{Deserialize, Serialize};
 
-use super::{Source, Table};
+use super::{Source, Table, abridged};
 use crate::analyse::Analysis;
 
 #[derive(Serialize, Deserialize)]
@@ -35,11 +35,7 @@ struct Loan {
 }
 
 pub fn ungated(output: &Output) -> Option<Warning> {
-    const SHOWN: usize = 8;
-    let first = output.ungated.iter().take(SHOWN).map(ToString::to_string);
-    let rest =
-        (output.ungated.len() > SHOWN).then(|| format!("{} more", output.ungated.len() - SHOWN));
-    let places = Vec::from_iter(first.chain(rest)).join(", ");
+    let places = abridged(output.ungated.iter().map(ToString::to_string));
     (!places.is_empty()).then(|| Warning {
         file: output.name.clone().unwrap_or_default(),
         imports: Vec::new(),

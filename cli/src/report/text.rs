@@ -7,7 +7,7 @@ use harden_analysis::plan::Reason;
 use harden_analysis::shown;
 use harden_elf::printable;
 
-use super::{Allocation, Library, Masking, Report, Sandbox, Table};
+use super::{Allocation, Keyed, Library, Masking, Report, Sandbox, Table};
 
 const FALLBACK: &str = "Without protection keys it uses page permissions: while any thread is \
                         inside a domain, that domain is open to all threads";
@@ -37,6 +37,12 @@ impl Report {
         self.fallback.as_ref().map(|_| format!("{FALLBACK}{more}"))
     }
 
+    fn write_heap_options(&self, out: &mut dyn Write) -> io::Result<()> {
+        let sandbox = self.sandbox.iter().map(Sandbox::summary);
+        let mut lines = sandbox.chain(self.keyed_heap.iter().map(Keyed::summary));
+        lines.try_for_each(|line| writeln!(out, "{}", printable(&line)))
+    }
+
     fn protected_sites(&self) -> impl Iterator<Item = &Allocation> {
         self.allocations.iter().filter(|a| a.protected_chains > 0)
     }
@@ -56,9 +62,7 @@ impl Report {
         if let Some(mask) = &self.mask {
             writeln!(out, "{}", mask.summary())?;
         }
-        if let Some(sandbox) = &self.sandbox {
-            writeln!(out, "{}", printable(&sandbox.summary()))?;
-        }
+        self.write_heap_options(out)?;
         if let Some(mode) = self.mode_text() {
             writeln!(out, "{mode}")?;
         }
@@ -85,6 +89,12 @@ impl Report {
             ..
         } = self;
         let means = match self.models.len() {
+            _ if self.libraries.is_empty()
+                && self.program.files.is_empty()
+                && self.keyed_heap.is_some() =>
+            {
+                "a keyed heap".to_owned()
+            }
             _ if self.libraries.is_empty() => "a workload's profile".to_owned(),
             0 | 1 => format!("the model {domain}"),
             _ => format!("the models {}", self.models.join(", ")),
@@ -105,6 +115,7 @@ impl Report {
         let own = self.program.tables().into_iter();
         own.chain(self.mask.iter().flat_map(Masking::tables))
             .chain(self.sandbox.iter().flat_map(Sandbox::tables))
+            .chain(self.keyed_heap.iter().map(Keyed::table))
             .filter(|table| !table.2.is_empty())
     }
 
@@ -243,9 +254,7 @@ impl Report {
         if let Some(mask) = &self.mask {
             writeln!(out, "{}", printable(&mask.summary()))?;
         }
-        if let Some(sandbox) = &self.sandbox {
-            writeln!(out, "{}", printable(&sandbox.summary()))?;
-        }
+        self.write_heap_options(out)?;
         for (title, _, rows) in self.tables() {
             writeln!(out, "\n{title} ({})", rows.len())?;
             for [kind, state, place] in rows {

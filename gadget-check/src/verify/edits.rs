@@ -30,6 +30,7 @@ pub fn check_and_undo(
     let inherited = inherited.map_or(0, |edits| edits.len());
     for edit in edits.iter().skip(inherited).rev() {
         check_code(file, edit, verdict);
+        check_entrances(file, edit, verdict);
         check_allocations(file, edit, shapes::NO_KEYS, verdict);
         if undo(file, edit).is_none() {
             let text = "its record of changes names bytes that it does not have";
@@ -71,6 +72,21 @@ fn check_code(file: &Loaded, edit: &Edit, verdict: &mut Verdict) {
     }
 }
 
+fn check_entrances(file: &Loaded, edit: &Edit, verdict: &mut Verdict) {
+    for site in &edit.entrances {
+        let jump =
+            template::matches(file, site.at, &["jmp {copy}"]).filter(|j| j.end == site.end());
+        let copy = jump.and_then(|jump| jump.get("copy"));
+        if !copy.is_some_and(|at| edit.copies.iter().any(|copies| copies.contains(&at))) {
+            verdict.fail_at(
+                Check::Instruction,
+                site.at,
+                "this is not a jump to checked code",
+            );
+        }
+    }
+}
+
 fn check_allocations(file: &Loaded, edit: &Edit, shape: &[&'static str], verdict: &mut Verdict) {
     for site in &edit.refused_allocations {
         if template::matches(file, site.at, shape).is_none_or(|found| found.end != site.end()) {
@@ -88,10 +104,14 @@ fn first_stray_byte(file: &Loaded, range: Range<u64>, reached: &BTreeSet<u64>) -
 
 fn undo(file: &mut Loaded, edit: &Edit) -> Option<()> {
     let sites = edit.code.iter().map(|(original, _)| original);
-    for Original { at, bytes } in sites.chain(&edit.fillers).chain(&edit.refused_allocations) {
+    for Original { at, bytes } in sites
+        .chain(&edit.fillers)
+        .chain(&edit.refused_allocations)
+        .chain(&edit.entrances)
+    {
         file.bytes_mut(*at, bytes.len())?.copy_from_slice(bytes);
     }
-    for stubs in &edit.stubs {
+    for stubs in edit.stubs.iter().chain(&edit.copies) {
         let size = (stubs.end - stubs.start) as usize;
         file.bytes_mut(stubs.start, size)?.fill(INT3);
     }

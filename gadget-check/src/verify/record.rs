@@ -41,6 +41,9 @@ pub struct Edit {
     pub data: Vec<MovedData>,
     pub distances: Vec<u64>,
     pub stubs: Vec<Range<u64>>,
+    /// Checked copies of the functions, and what the jumps to them replace.
+    pub copies: Vec<Range<u64>>,
+    pub entrances: Vec<Original>,
     /// A function, and another that its calls may now go to.
     pub unpooled: Vec<(u64, u64)>,
 }
@@ -77,6 +80,8 @@ fn parse(text: &str) -> Option<Edit> {
             ["distance", at] => edit.distances.push(number(at)?),
             ["unpooled", from, to] => edit.unpooled.push((number(from)?, number(to)?)),
             ["stubs", start, end] => edit.stubs.push(range(start, end)?),
+            ["copies", start, end] => edit.copies.push(range(start, end)?),
+            ["entrance", at, bytes] => edit.entrances.push(original(at, bytes)?),
             _ => return None,
         }
     }

@@ -70,7 +70,12 @@ pub fn load_bundle(editor: &mut Editor, target: &Target, plan: &Plan, folder: &s
         .filter(|file| !file.is_opened);
     let members = target.members.iter().chain(&target.sandboxed.libraries);
     let members = members.map(|member| &member.soname);
-    for soname in members.chain(own.map(|file| &file.name)) {
+    let checked = plan
+        .keyed
+        .iter()
+        .flat_map(|keyed| &keyed.libraries)
+        .map(|library| &library.0);
+    for soname in members.chain(own.map(|file| &file.name)).chain(checked) {
         if input.soname() != Some(soname) {
             let original = input.needed().contains(soname).then_some(soname.as_str());
             editor.insert_needed(&format!("{folder}/{soname}"), original)?;

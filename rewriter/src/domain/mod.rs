@@ -10,7 +10,7 @@ mod program;
 mod runs;
 mod runtime;
 mod sandbox;
-mod stubs;
+pub(crate) mod stubs;
 pub mod variables;
 mod verdicts;
 
@@ -20,11 +20,12 @@ use std::path::Path;
 use anyhow::Result;
 use harden_analysis::linked::is_static;
 use harden_analysis::plan::Run;
+use harden_analysis::plan::keyed::Scope;
 use harden_analysis::{Plan, Target};
 use harden_elf::{Editor, Image, Vaddr};
 
 use crate::gadgets::{Fix, remove_gadgets_except};
-use crate::mask;
+use crate::{checks, mask};
 
 pub use loading::libraries_folder;
 
@@ -36,6 +37,7 @@ pub struct Output {
     /// What the last pass did.
     pub fixes: Vec<Fix>,
     pub mask: Option<mask::Summary>,
+    pub checks: Option<checks::Summary>,
     /// In a sandboxed library, the branches that may call back and have no gate.
     pub ungated: Vec<Vaddr>,
 }
@@ -52,6 +54,8 @@ struct Moves<'a> {
     entries: BTreeMap<Vaddr, u32>,
     stubs: mask::Stubs,
     mask: Option<mask::Request<'a>>,
+    /// The keyed heap against which its accesses are checked.
+    checks: Option<Scope>,
 }
 
 fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -> Result<Output> {
@@ -96,7 +100,22 @@ fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -
             Some(done),
         );
     }
+    let mut checks = None;
+    if let Some(scope) = moves.checks {
+        let loads = original
+            .segments()
+            .iter()
+            .filter(|segment| segment.is_load());
+        let stock_end = loads.map(|load| load.end()).max().unwrap_or_default();
+        let (checked, done) =
+            checks::add(&Image::parse(original.path(), bytes)?, stock_end, scope)?;
+        (bytes, checks) = (
+            clean(&Image::parse(original.path(), checked)?, &gates)?,
+            Some(done),
+        );
+    }
     Ok(Output {
+        checks,
         name: name.map(str::to_owned),
         bytes,
         fixes,
@@ -132,6 +151,19 @@ pub struct Settings<'a> {
     pub locks_down: bool,
 }
 
+/// Such a library has no place in the runtime's tables.
+fn check_only(image: &Image, soname: &str, settings: &Settings) -> Result<Output> {
+    let mut editor = loading::open(image, settings)?;
+    let number = harden_runtime::tables::MOST_IMAGES;
+    editor.add_version_note(&harden_runtime::note(settings.plan_id, number, 0))?;
+    loading::load_runtime_beside(&mut editor, image, settings.folder)?;
+    let moves = Moves {
+        checks: Some(Scope::All),
+        ..Moves::default()
+    };
+    finish(editor, image, &moves, Some(soname))
+}
+
 pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<Output>> {
     let Settings {
         plan_id, folder, ..
@@ -155,6 +187,7 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
         let placed = variables::apply(&mut editor, image, &plan.members[index].variables)?;
         moves.mask = mask_request(plan, index, &placed);
         moves.falls_back = settings.falls_back;
+        moves.checks = plan.keyed.as_ref().map(|keyed| keyed.scope);
         editor.add_version_note(&harden_runtime::note(plan_id, index + 1, moves.links.0))?;
         let is_input = input_index == Some(index);
         if is_input {
@@ -184,6 +217,9 @@ pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<
         )?]);
     }
     outputs.extend(sandboxed);
+    for (soname, image) in plan.keyed.iter().flat_map(|keyed| &keyed.libraries) {
+        outputs.push(check_only(image, soname, settings)?);
+    }
     outputs.push(runtime::with_tables(target, plan, &tables, settings)?);
     Ok(outputs)
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use harden_analysis::linked::is_static;
+use harden_analysis::plan::keyed::Scope;
 use harden_analysis::plan::program::OwnGate;
 use harden_analysis::{Plan, Target, shown};
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
@@ -64,6 +65,9 @@ pub fn rewrite(
         let (mut moves, placed) = add_gates(&mut editor, image, plan, index, table)
             .with_context(|| shown(image.path()))?;
         moves.falls_back = settings.falls_back;
+        let has_secrets = !plan.program.files.is_empty();
+        let scope = plan.keyed.as_ref().map(|keyed| keyed.scope);
+        moves.checks = scope.filter(|&scope| scope == Scope::All || has_secrets);
         let note = harden_runtime::note(settings.plan_id, index + 1, moves.links.0);
         editor.add_version_note(&note)?;
         match name {

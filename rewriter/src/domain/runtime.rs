@@ -3,13 +3,16 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use harden_analysis::plan::keyed::Scope;
 use harden_analysis::plan::program::{OwnFact, OwnFile};
 use harden_analysis::plan::{self, Next, Program};
 use harden_analysis::{Plan, Target, shown};
 use harden_cfg::FrameBase;
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 use harden_runtime::tables::{self, Edge, Fact, Frame, Gate, Permit, Shortcut, Tables};
-use harden_runtime::{FALLBACK_LIBRARY, LIBRARY, MASKED_FALLBACK_LIBRARY, SONAME, mask, sandbox};
+use harden_runtime::{
+    FALLBACK_LIBRARY, LIBRARY, MASKED_FALLBACK_LIBRARY, SONAME, keyed, mask, sandbox,
+};
 
 use super::library::Stubs;
 use super::variables::Placed;
@@ -158,7 +161,13 @@ pub fn with_tables(
     settings: &Settings,
 ) -> Result<Output> {
     let has_sandbox = !target.sandboxed.is_empty();
+    let has_secrets = !target.members.is_empty() || !plan.program.files.is_empty();
+    let scope = plan.keyed.as_ref().map(|keyed| keyed.scope);
     let library = match (plan.mask, settings.falls_back) {
+        // With no secrets, nothing needs a protection key.
+        (_, falls_back) if scope.is_some() => {
+            keyed::library(scope == Some(Scope::All), falls_back || !has_secrets)
+        }
         (_, false) if has_sandbox => sandbox::LIBRARY,
         (_, true) if has_sandbox => sandbox::FALLBACK_LIBRARY,
         (None, _) if settings.locks_down => harden_runtime::LOCKDOWN_LIBRARY,
@@ -180,6 +189,7 @@ pub fn with_tables(
         bytes,
         fixes: Vec::new(),
         mask: None,
+        checks: None,
         ungated: Vec::new(),
     })
 }

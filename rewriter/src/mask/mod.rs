@@ -4,9 +4,6 @@
 //! registers to its `slots`, and writes its `versions`, in which `lower` replaces each instruction.
 //! Then it `link`s the copies, and describes them to the runtime in a `map` and to unwinders.
 
-#[macro_use]
-mod assembly;
-
 mod access;
 mod address;
 mod alignment;
@@ -22,7 +19,6 @@ mod forks;
 mod forms;
 mod general_forms;
 mod helpers;
-mod link;
 mod lower;
 mod map;
 mod masks;
@@ -37,7 +33,7 @@ mod source;
 mod stack;
 mod step;
 mod strings;
-mod unwind;
+mod unwind_rules;
 mod versions;
 mod wide_turn;
 
@@ -48,6 +44,7 @@ use harden_cfg::{Cfg, Function};
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr, abi};
 use harden_runtime::mask::Generator;
 
+use crate::copy::{assembly, link, unwind};
 use crate::domain::variables::Masked;
 use assembly::Assembly;
 use effort::Effort;
@@ -116,6 +113,7 @@ fn for_unwinders(copy: &Assembly, start: Vaddr) -> unwind::Copy {
         origins: origins
             .map(|origin| (start + origin.offset as u64, origin.original))
             .collect(),
+        lowered: Default::default(),
     }
 }
 
@@ -163,9 +161,13 @@ pub(crate) fn add(
         let described: Vec<_> = described
             .map(|(copy, &start)| for_unwinders(copy, start))
             .collect();
-        unwind::describe(&mut editor, gated, &described, &|pad| {
-            linked.entries.get(&pad).copied()
-        })?;
+        unwind::describe(
+            &mut editor,
+            gated,
+            &described,
+            &|pad| linked.entries.get(&pad).copied(),
+            unwind_rules::masked,
+        )?;
         Ok((editor.finish()?, summary))
     };
     pass().with_context(|| shown(image.path()))

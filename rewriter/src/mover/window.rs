@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use harden_cfg::{Cfg, Exit, Function, Target};
 use harden_elf::{Image, Vaddr};
-use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::{JUMP_LEN, Mover, decode, instructions_over, span};
 
@@ -190,26 +190,30 @@ pub(crate) fn has_computed_jump(image: &Image, cfg: &Cfg, function: &Function) -
         .any(|block| {
             let lead_in = Vaddr(block.last().0.saturating_sub(64)).max(function.entry)..block.end;
             let mut instructions = instructions_over(image, cfg, lead_in).into_iter().rev();
-            let mut register = instructions
-                .next()
-                .map_or(Register::None, |jump| jump.op0_register());
+            // The target is the value of one of these.
+            let mut sources = Vec::from_iter(instructions.next().map(|jump| jump.op0_register()));
             for instruction in instructions {
-                if register == Register::None
-                    || instruction.op0_register().full_register() != register
-                {
+                let register = instruction.op0_register().full_register();
+                if register == Register::None || !sources.contains(&register) {
                     continue;
                 }
+                let copied = instruction.op1_register().full_register();
                 match instruction.mnemonic() {
                     Mnemonic::Cmp
                     | Mnemonic::Test
                     | Mnemonic::Push
                     | Mnemonic::Call
-                    | Mnemonic::Jmp => {}
-                    Mnemonic::Mov => register = instruction.op1_register().full_register(),
-                    Mnemonic::Pop => return false,
-                    Mnemonic::Lea => return instruction.memory_base() != Register::RIP,
+                    | Mnemonic::Jmp => continue,
+                    Mnemonic::Lea if instruction.memory_base() != Register::RIP => return true,
+                    Mnemonic::Mov | Mnemonic::Pop | Mnemonic::Lea => {
+                        sources.retain(|&source| source != register);
+                    }
+                    // Only a conditional move has a condition and a whole register.
+                    _ if instruction.condition_code() != ConditionCode::None
+                        && instruction.op_count() == 2 => {}
                     _ => return true,
                 }
+                sources.push(copied);
             }
             false
         })

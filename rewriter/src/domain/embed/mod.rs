@@ -118,6 +118,7 @@ pub fn runtime(
     let clean = remove_gadgets_except(&whole, &gates)?;
     Ok(Output {
         mask: None,
+        checks: None,
         ungated: Vec::new(),
         name: None,
         bytes: clean.bytes,

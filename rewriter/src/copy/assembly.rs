@@ -1,4 +1,4 @@
-//! The code of one masked function, before it has an address.
+//! The code of one copy of a function, before it has an address.
 
 use harden_elf::Vaddr;
 use iced_x86::{Code, ConditionCode, Encoder, Instruction};
@@ -44,7 +44,7 @@ pub struct Label(usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Aim {
     Label(Label),
-    /// The masked copy of this code.
+    /// The copy of this code.
     Copy(Vaddr),
     /// This very address of the file.
     File(Vaddr),

@@ -51,9 +51,9 @@ fn place(copies: &[Assembly], base: Vaddr, offsets: &[usize]) -> Result<Linked> 
                 Aim::File(address) => Some(address),
             };
             let target =
-                target.with_context(|| format!("masked code has no place for {:x?}", fixup.aim))?;
+                target.with_context(|| format!("copied code has no place for {:x?}", fixup.aim))?;
             let distance = i32::try_from(target.0.wrapping_sub(start.0 + fixup.next as u64) as i64)
-                .with_context(|| format!("{target} is more than 2 GB from its masked code"))?;
+                .with_context(|| format!("{target} is more than 2 GB from its copy"))?;
             code[fixup.field..][..4].copy_from_slice(&distance.to_le_bytes());
         }
     }

@@ -1,21 +1,22 @@
-//! Unwind and exception tables for masked copies, derived from those of their originals.
+//! Unwind and exception tables for copies of functions, derived from those of their originals.
 
-mod rules;
-
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 use gimli::write::{Address, CallFrameInstruction as Set, FrameDescriptionEntry};
-use harden_elf::unwinding::{CallSite, Entries, Entry, Handlers, Row};
+use harden_elf::unwinding::{CallSite, Cfa, Entries, Entry, Handlers, Row};
 use harden_elf::{Access, Editor, Image, Vaddr};
 
 /// All versions of one function.
-pub(super) struct Copy {
+pub struct Copy {
     pub code: Range<Vaddr>,
     /// New addresses, rising from `code.start`, each with an old one: from there on, the frame is
     /// as before that instruction. Each call, and each instruction after a change of the frame,
     /// must have one.
     pub origins: Vec<(Vaddr, Vaddr)>,
+    /// Those new addresses from which rsp is lower than in the original, and by how much.
+    pub lowered: BTreeMap<Vaddr, i32>,
 }
 
 /// The part of a copy that comes from the code of one unwind entry.
@@ -23,10 +24,24 @@ struct Piece<'a> {
     entry: Entry<'a>,
     code: Range<Vaddr>,
     origins: &'a [(Vaddr, Vaddr)],
+    lowered: &'a BTreeMap<Vaddr, i32>,
+}
+
+/// Gives a copy's row for the original's, or `None` if a backtrace must end there.
+type Adapt = fn(&Row) -> Option<Row>;
+
+fn lower(row: &Row, depth: i32) -> Row {
+    let mut row = row.clone();
+    match &mut row.cfa {
+        Cfa::Register(gimli::X86_64::RSP, offset) => *offset += depth,
+        Cfa::Register(..) => {}
+        Cfa::Expression(_) => return Row::last(),
+    }
+    row
 }
 
 /// Where exceptions land. Sorted.
-pub(super) fn landing_pads(image: &Image) -> Vec<Vaddr> {
+pub fn landing_pads(image: &Image) -> Vec<Vaddr> {
     let entries = Entries::of(image);
     let read = |entry: Entry| Handlers::read(image, entry.lsda()?, entry.code().start);
     let mut pads = Vec::new();
@@ -39,18 +54,19 @@ pub(super) fn landing_pads(image: &Image) -> Vec<Vaddr> {
 }
 
 /// Code whose original has no unwind entry gets none. `copy_of` is asked about landing pads.
-pub(super) fn describe(
+pub fn describe(
     editor: &mut Editor,
     image: &Image,
     copies: &[Copy],
     copy_of: &dyn Fn(Vaddr) -> Option<Vaddr>,
+    adapt: Adapt,
 ) -> Result<()> {
     let entries = Entries::of(image);
     let mut with_handlers = Vec::new();
     for piece in copies.iter().flat_map(|copy| pieces(&entries, copy)) {
         match piece.entry.lsda() {
             Some(table) => with_handlers.push((piece.handlers(image, table, copy_of)?, piece)),
-            None => piece.describe(editor, None)?,
+            None => piece.describe(editor, None, adapt)?,
         }
     }
     if with_handlers.is_empty() {
@@ -62,7 +78,7 @@ pub(super) fn describe(
     for (handlers, piece) in &with_handlers {
         let table = handlers.encode(at, piece.code.start);
         editor.patch(at, &table)?;
-        piece.describe(editor, Some(at))?;
+        piece.describe(editor, Some(at), adapt)?;
         at += table.len() as u64;
     }
     Ok(())
@@ -85,6 +101,7 @@ fn pieces<'a>(entries: &Entries<'a>, copy: &'a Copy) -> Vec<Piece<'a>> {
                 entry,
                 code,
                 origins,
+                lowered: &copy.lowered,
             });
         }
     }
@@ -108,7 +125,9 @@ impl Piece<'_> {
     ) -> Result<Handlers> {
         let function = self.entry.code().start;
         let refusal = |cause| {
-            format!("the function at {function} {cause}; leave out --mask, or --exclude the file")
+            format!(
+                "the function at {function} {cause}; leave out --mask and --keyed-heap, or --exclude the file"
+            )
         };
         let old = Handlers::read(image, table, function)
             .with_context(|| refusal("has an exception table of an unknown form"))?;
@@ -134,24 +153,35 @@ impl Piece<'_> {
         Ok(Handlers { sites, ..old })
     }
 
-    fn describe(&self, editor: &mut Editor, lsda: Option<Vaddr>) -> Result<()> {
-        let mask = |(start, row): (Vaddr, Option<Row>)| {
-            let masked = row.as_ref().and_then(rules::masked);
-            (start, masked.unwrap_or_else(Row::last))
+    fn describe(&self, editor: &mut Editor, lsda: Option<Vaddr>, adapt: Adapt) -> Result<()> {
+        let adapted = |(start, row): (Vaddr, Option<Row>)| {
+            (
+                start,
+                row.as_ref().and_then(adapt).unwrap_or_else(Row::last),
+            )
         };
-        let rows: Vec<_> = self.entry.rows().into_iter().map(mask).collect();
+        let rows: Vec<_> = self.entry.rows().into_iter().map(adapted).collect();
         let size = u32::try_from(self.code.end - self.code.start)?;
         let mut fde = FrameDescriptionEntry::new(Address::Constant(self.code.start.0), size);
         fde.lsda = lsda.map(|table| Address::Constant(table.0));
-        let (mut table, mut last) = (Table::default(), None);
+        let (mut changes, mut last) = (Vec::new(), None);
         for (code, origin) in self.stretches() {
             let index = rows
                 .partition_point(|row| row.0 <= origin)
                 .saturating_sub(1);
-            if last.replace(index) != Some(index) {
-                for instruction in table.go_to(&rows[index].1) {
-                    fde.add_instruction((code.start - self.code.start) as u32, instruction);
-                }
+            let depth = self.lowered.get(&code.start).copied();
+            if last.replace((index, depth)) != Some((index, depth)) {
+                changes.push((
+                    code.start,
+                    index,
+                    depth.map(|depth| lower(&rows[index].1, depth)),
+                ));
+            }
+        }
+        let mut table = Table::default();
+        for (start, index, lowered) in &changes {
+            for instruction in table.go_to(lowered.as_ref().unwrap_or(&rows[*index].1)) {
+                fde.add_instruction((*start - self.code.start) as u32, instruction);
             }
         }
         Ok(editor.add_unwind(self.entry.cie(lsda.is_some()), fde)?)

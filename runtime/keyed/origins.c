@@ -1,0 +1,76 @@
+// Leads from checked code back to the instructions that it stands for, which the plan and people
+// know.
+#include "../heap.h"
+#include "keyed.h"
+
+#include <link.h>
+#include <stdio.h>
+
+enum { MOST_FILES = 256, RECENT_BITS = 10 };
+
+// As `rewriter/src/checks/mod.rs` writes it. The origins are sorted.
+struct checked_image {
+    uint32_t copies;
+    uint32_t copies_size;
+    uint32_t origin_count;
+    struct origin {
+        uint32_t copy;
+        uint32_t original;
+    } origins[];
+};
+
+static struct file {
+    uintptr_t bias;
+    struct span copies;
+    const struct checked_image *image;
+} files[MOST_FILES];
+static unsigned file_count;
+
+// Each allocation's walk asks for the same few return addresses. An entry is the index of an
+// origin, and is checked before use, so threads need no lock.
+static uint32_t recent[1 << RECENT_BITS];
+
+static bool parse_note(const char *text, void *address) {
+    return sscanf(text, "harden-checks 1 at %lx", (uintptr_t *)address) == 1;
+}
+
+// A checked file is never unloaded.
+static int add_file(struct dl_phdr_info *file, size_t size, void *unused) {
+    (void)size, (void)unused;
+    uintptr_t address;
+    if (file_count == MOST_FILES || !images_find_note(file, parse_note, &address))
+        return 0;
+    const struct checked_image *image = (const void *)(file->dlpi_addr + address);
+    for (unsigned i = 0; i < file_count; i++)
+        if (files[i].image == image)
+            return 0;
+    struct span copies = {(const char *)file->dlpi_addr + image->copies, image->copies_size};
+    files[file_count] = (struct file){file->dlpi_addr, copies, image};
+    __atomic_store_n(&file_count, file_count + 1, __ATOMIC_RELEASE);
+    return 0;
+}
+
+void origins_add_files(void) {
+    dl_iterate_phdr(add_file, NULL);
+}
+
+static uint32_t original_of(const struct checked_image *image, uint32_t copy) {
+    uint32_t *known = &recent[copy * 0x9e3779b1U >> (32 - RECENT_BITS)];
+    uint32_t index = __atomic_load_n(known, __ATOMIC_RELAXED);
+    if (index >= image->origin_count || image->origins[index].copy != copy) {
+        index = 0;
+        for (uint32_t count = image->origin_count; count > 1; count -= count / 2)
+            if (image->origins[index + count / 2].copy <= copy)
+                index += count / 2;
+        __atomic_store_n(known, index, __ATOMIC_RELAXED);
+    }
+    return image->origins[index].original;
+}
+
+uintptr_t checked_origin_of(uintptr_t address) {
+    unsigned count = __atomic_load_n(&file_count, __ATOMIC_ACQUIRE);
+    for (const struct file *file = files; file < files + count; file++)
+        if (is_within(file->copies.start, file->copies.size, address))
+            return file->bias + original_of(file->image, address - file->bias);
+    return address;
+}
