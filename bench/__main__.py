@@ -17,6 +17,7 @@ from bench import (
     filters,
     footprint,
     groups,
+    keyed,
     masking,
     memcached,
     sandbox,
@@ -36,7 +37,7 @@ from tests.support.processes import SetupError
 SCENARIOS = [*cpu.SCENARIOS, "memory", "size", "hardening", "exposure", "speed", "audit"]
 OF_NGINX = set(SCENARIOS) - {"speed", "audit"}
 SCENARIOS += ["apache", "memcached", *filters.FILTERS, "tracing", "groups"]
-SCENARIOS += ["masking", "masking-nginx", "fallback", "sandbox"]
+SCENARIOS += ["masking", "masking-nginx", "fallback", "sandbox", "keyed-heap", "keyed-nginx"]
 CURVES = {"X25519": "X25519", "P-256": "prime256v1"}
 
 
@@ -69,7 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - set(SCENARIOS):
         parser.error(f"no scenario {min(unknown)!r}; choose from {', '.join(SCENARIOS)}")
-    excluded = {"hardening", "masking-nginx", "fallback"}
+    excluded = {"hardening", "masking-nginx", "fallback", "keyed-nginx"}
     excluded |= {"size", "exposure"} if arguments.aa else set()
     if arguments.aa or arguments.hardened:
         if conflict := excluded.intersection(arguments.scenarios):
@@ -184,10 +185,10 @@ def measure_masked_nginx(arguments: argparse.Namespace, folder: Path) -> list[ta
     size = arguments.pairs, arguments.rounds
     results = cpu.compare_each("masking: nginx, ", testbed, served, masked, *size)
     rows = [*starmap(table.ratio_row, results)]
-    keyed = (
+    sizes = (
         [footprint.in_busy_worker(testbed, each, footprint.keyed_bytes)] for each in (gated, masked)
     )
-    return [*rows, *table.masked_memory_rows("nginx", *keyed)]
+    return [*rows, *table.masked_memory_rows("nginx", *sizes)]
 
 
 def measure_fallback(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
@@ -199,6 +200,12 @@ def measure_fallback(arguments: argparse.Namespace, folder: Path) -> list[table.
         fallback.gate_row(folder, arguments.pairs),
         *fallback.nginx_rows(arguments.nginx, testbed, folder, *size),
     ]
+
+
+def measure_keyed_nginx(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
+    folder.mkdir()
+    testbed = Testbed(folder, CURVES[arguments.curve], arguments.tls)
+    return [*keyed.nginx_rows(arguments.nginx, testbed, folder, arguments.pairs, arguments.rounds)]
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
@@ -238,10 +245,14 @@ def measure(arguments: argparse.Namespace, folder: Path) -> list[table.Row]:
         rows += measure_fallback(arguments, folder / "fallback")
     if "sandbox" in arguments.scenarios:
         progress("measuring: sandbox")
-        keyed, keyless = sandbox.measure(folder / "sandbox", arguments.pairs, same=arguments.aa)
+        with_keys, keyless = sandbox.measure(folder / "sandbox", arguments.pairs, same=arguments.aa)
         title = f"sandbox, minizip round trip of {sandbox.MEGABYTES} MB"
-        rows.append(table.cpu_row(title, keyed, sandbox.LIMIT))
+        rows.append(table.cpu_row(title, with_keys, sandbox.LIMIT))
         rows.append(table.ratio_row(f"without keys: {title}", keyless))
+    if "keyed-heap" in arguments.scenarios:
+        rows += keyed.program_rows(folder / "keyed-heap", arguments.pairs, same=arguments.aa)
+    if "keyed-nginx" in arguments.scenarios:
+        rows += measure_keyed_nginx(arguments, folder / "keyed-nginx")
     return rows + audit_rows
 
 

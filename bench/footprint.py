@@ -36,9 +36,9 @@ class FileSize:
     hardened: int
 
 
-def _resident_bytes(pid: int) -> int:
+def rollup_bytes(pid: int, field: str) -> int:
     # Unlike the counters in "status", this is exact.
-    match = re.search(r"^Rss: +(\d+)", processes.proc_file(pid, "smaps_rollup"), re.MULTILINE)
+    match = re.search(rf"^{field}: +(\d+)", processes.proc_file(pid, "smaps_rollup"), re.MULTILINE)
     return int(match[1]) << 10 if match else 0
 
 
@@ -63,7 +63,7 @@ def keyed_bytes(pid: int) -> Keyed:
 
 
 def worker_memory(testbed: Testbed, binary: Path) -> int:
-    return in_busy_worker(testbed, binary, _resident_bytes)
+    return in_busy_worker(testbed, binary, lambda pid: rollup_bytes(pid, "Rss"))
 
 
 def in_busy_worker(testbed: Testbed, binary: Path, count: Callable[[int], T]) -> T:

@@ -55,7 +55,7 @@ def cpu_row(title: str, result: Comparison, limit: float = MAX_CPU_RATIO) -> Row
     )
 
 
-def _bytes_row(measure: str, stock: int, hardened: int, limit: float) -> Row:
+def bytes_row(measure: str, stock: int, hardened: int, limit: float) -> Row:
     ratio = hardened / stock
     sizes = f"{stock / 1000:,.0f} kB", f"{hardened / 1000:,.0f} kB"
     return Row(measure, *sizes, _change(ratio), _change(limit), _verdict(ratio, limit))
@@ -68,7 +68,7 @@ def tracing_rows(result: tracing.Result) -> list[Row]:
     memory = f"tracing: peak memory, a run and one {tracing.LONGER} times as long"
     return [
         Row(f"tracing: CPU, {result.title}", *times, f"{ratio:.0f} times", target, verdict),
-        _bytes_row(memory, result.short_peak, result.long_peak, MAX_TRACING_GROWTH),
+        bytes_row(memory, result.short_peak, result.long_peak, MAX_TRACING_GROWTH),
     ]
 
 
@@ -82,10 +82,13 @@ def masking_row(title: str, result: Comparison) -> Row:
     return ratio_row(f"masking: {title}", result)
 
 
+def mean_row(title: str, ratio: float, limit: float | None) -> Row:
+    row = Row(title, change=f"{ratio:.2f} times")
+    return row._replace(target=f"{limit} times", verdict=_verdict(ratio, limit)) if limit else row
+
+
 def masking_mean_row(title: str, ratio: float, *, has_target: bool) -> Row:
-    row = Row(f"masking: {title}", change=f"{ratio:.2f} times")
-    target, verdict = f"{MAX_MASKING_RATIO} times", _verdict(ratio, MAX_MASKING_RATIO)
-    return row._replace(target=target, verdict=verdict) if has_target else row
+    return mean_row(f"masking: {title}", ratio, MAX_MASKING_RATIO if has_target else None)
 
 
 def masked_memory_rows(title: str, gated: list[Keyed], masked: list[Keyed]) -> list[Row]:
@@ -94,19 +97,19 @@ def masked_memory_rows(title: str, gated: list[Keyed], masked: list[Keyed]) -> l
     # Masked code also takes a deeper stack, and may protect more.
     growth = f"{whole / sum(map(sum, gated)):.2f} times"
     return [
-        _bytes_row(measure, protected, whole, MAX_MASKED_MEMORY_RATIO),
+        bytes_row(measure, protected, whole, MAX_MASKED_MEMORY_RATIO),
         Row(f"masking: keyed memory against a build without --mask, {title}", change=growth),
     ]
 
 
 def memory_row(stock: int, hardened: int) -> Row:
-    return _bytes_row(f"worker RSS, {CONNECTIONS:,} connections", stock, hardened, MAX_MEMORY_RATIO)
+    return bytes_row(f"worker RSS, {CONNECTIONS:,} connections", stock, hardened, MAX_MEMORY_RATIO)
 
 
 def size_row(file: FileSize) -> Row:
     if file.stock is None:
         return Row(f"size: {file.name}", "", f"{file.hardened / 1000:,.0f} kB", "new file")
-    return _bytes_row(f"size: {file.name}", file.stock, file.hardened, MAX_SIZE_RATIO)
+    return bytes_row(f"size: {file.name}", file.stock, file.hardened, MAX_SIZE_RATIO)
 
 
 def hardening_rows(title: str, cost: Cost, max_seconds: int) -> list[Row]:
@@ -148,7 +151,7 @@ def audit_rows(result: audit.Result) -> list[Row]:
             _change(MAX_AUDIT_RATIO),
             _verdict(ratio, MAX_AUDIT_RATIO),
         ),
-        _bytes_row(
+        bytes_row(
             f"audit's peak memory: one tree, then {audit.COPIES}",
             result.peak_bytes,
             result.peak_bytes_of_copies,

@@ -127,6 +127,7 @@ for group; do
         ;;
     bench)
         packages apache2-bin ccrypt libmbedtls-dev libsodium-dev libwolfssl-dev minizip pkgconf time wrk
+        packages jq re2c sqlite3 xz-utils zstd
         services memcached
         ;;
     test)

@@ -149,6 +149,7 @@ def test_what_cannot_work_is_refused(harden, toy, pair, tmp_path):
     for arguments, cause in [
         ((pair.stock.path, "--fallback", "mprotect"), "cannot go with --fallback"),
         ((pair.stock.path, "--sandbox", "libtoy.so"), "cannot go with --sandbox"),
+        ((pair.stock.path, "--keyed-heap"), "cannot go with --keyed-heap"),
         ((static,), "is statically linked, and --lockdown"),
         ((toy.library,), "is a library, and --lockdown"),
     ]:

@@ -1,0 +1,50 @@
+// What the programs in this folder share. Each is run as `PROGRAM CASE`, takes its settings from
+// the environment, and prints facts as `name=value` lines.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct test_case {
+    const char *name;
+    void (*run)(void);
+};
+
+// Each program defines this, ending in an empty entry.
+extern const struct test_case cases[];
+
+#define REQUIRE(condition)                                                                         \
+    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _Exit(99)))
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+#define KEY_BITS ((uintptr_t)0xff << 36)
+enum { GRANULE = 16, LARGE = 256 << 10 };
+
+// Allocates nothing, so it works on a heap that a planted bug has damaged.
+void fact(const char *name, long value);
+long setting(const char *name);
+
+// The same pointer, about which the compiler then knows nothing.
+void *hidden(void *pointer);
+
+char *filled(size_t size, int byte);
+bool holds_only(const void *object, size_t size, int byte);
+
+// An address without its key.
+uintptr_t place_of(const void *pointer);
+
+// Allocates until an object lies where a freed one did.
+char *allocate_at(uintptr_t place, size_t size);
+
+// Reads one byte too many from a new object.
+void overflow(void);
+
+#ifdef __cplusplus
+}
+#endif
