@@ -68,7 +68,7 @@ fn main() {
     ] {
         run(object.arg("-r"), COMPILER);
     }
-    keep_to_oldest_glibc(&["plain.o", "masked.o", "sandbox.o"]);
+    keep_to_oldest_glibc(&["plain.o", "masked.o", "sandbox.o", "keyed.o"]);
     link("libharden-rt.so", &["plain.o"]);
     link("masked.so", &["masked.o"]);
     link("fallback.so", &["plain.o", "fallback.o"]);
