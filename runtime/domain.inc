@@ -186,3 +186,12 @@
     .intel_syntax noprefix
     .section .note.GNU-stack, "", @progbits
     .text
+
+// The two operations of a macro that lists registers and their places.
+.macro save move, register, place:vararg
+    \move [\place], \register
+.endm
+
+.macro load move, register, place:vararg
+    \move \register, [\place]
+.endm

@@ -38,14 +38,6 @@
     \operation movups, xmm1, VECTORS+16
 .endm
 
-.macro save move, register, place:vararg
-    \move [\place], \register
-.endm
-
-.macro load move, register, place:vararg
-    \move \register, [\place]
-.endm
-
 function own_gate
     push rbp
     .cfi_def_cfa_offset 16

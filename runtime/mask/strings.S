@@ -19,7 +19,7 @@
 .endm
 
 // To xmm15, from either kind of memory. Clobbers r10, r11 and xmm11 to xmm14.
-.macro load size, at:vararg
+.macro load_share size, at:vararg
     lea r11, [\at]
     test r11, r11
     js .Lmasked\@
@@ -103,7 +103,7 @@ function find
     and ecx, 15
     sub rax, rcx
 .Lnext_block:
-    load 16, rdi + rax
+    load_share 16, rdi + rax
     vpcmpeqb xmm14, xmm15, xmm8
     vpcmpeqb xmm15, xmm15, xmm9
     vpor xmm15, xmm15, xmm14
@@ -181,7 +181,7 @@ end mask_strchrnul
 function mask_strchr
     unless_masked strchr, rdi
     call mask_strchrnul
-    load 1, rax
+    load_share 1, rax
     vmovd edx, xmm15
     xor ecx, ecx
     cmp dl, sil
@@ -207,9 +207,9 @@ end mask_strrchr
 
 // Leaves the bytes at rcx of the two sides in eax and r8d.
 .macro load_bytes
-    load 1, rdi + rcx
+    load_share 1, rdi + rcx
     vmovd eax, xmm15
-    load 1, rsi + rcx
+    load_share 1, rsi + rcx
     vmovd r8d, xmm15
 .endm
 
@@ -220,9 +220,9 @@ function mask_memcmp
     lea r9, [rcx + 16]
     cmp r9, rdx
     ja .Lnext_bytes
-    load 16, rdi + rcx
+    load_share 16, rdi + rcx
     vmovdqa xmm8, xmm15
-    load 16, rsi + rcx
+    load_share 16, rsi + rcx
     vpxor xmm8, xmm8, xmm15
     vptest xmm8, xmm8
     jnz .Lnext_bytes

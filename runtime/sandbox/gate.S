@@ -27,14 +27,6 @@
     .endr
 .endm
 
-.macro save move, register, place:vararg
-    \move [\place], \register
-.endm
-
-.macro load move, register, place:vararg
-    \move \register, [\place]
-.endm
-
 // A stub jumps here with its gate's number in r11d.
 function sandbox_gate
     find_side r10
