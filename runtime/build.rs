@@ -1,10 +1,44 @@
+//! Builds the runtime in each of its forms, and the C library, which the crate embeds.
+
+#[path = "src/builds/table.rs"]
+mod table;
+
+use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use harden_build::{compile, out_dir, run, sources};
+use table::{BUILDS, Part};
 
 const COMPILER: &str = "a C compiler and the C library's headers";
 
-fn link(library: &str, objects: &[&str]) {
+/// The folder of a part's own sources, and the name of its object.
+fn files_of(part: Part) -> (&'static str, &'static str) {
+    match part {
+        Part::Plain => (".", "plain.o"),
+        Part::Masked => ("mask", "masked.o"),
+        Part::Keyed => ("keyed", "keyed.o"),
+        Part::KeyedAll => ("keyed/all", "all.o"),
+        Part::Sandbox => ("sandbox", "sandbox.o"),
+        Part::Lockdown => ("lockdown", "lockdown.o"),
+        Part::Fallback => ("fallback", "fallback.o"),
+    }
+}
+
+fn build_part(part: Part) {
+    let (folder, object) = files_of(part);
+    let mut command = compile(folder, object);
+    let shared = sources(".").into_iter();
+    match part {
+        Part::Masked => command.args(shared),
+        Part::Keyed => command.args(shared.filter(|path| !path.ends_with("heap.c"))),
+        _ => &mut command,
+    };
+    run(command.arg("-r"), COMPILER);
+    keep_to_oldest_glibc(object);
+}
+
+fn link(parts: &[Part]) -> PathBuf {
     let flags = [
         "-shared",
         "-Wl,-soname,libharden-rt.so",
@@ -14,18 +48,32 @@ fn link(library: &str, objects: &[&str]) {
         "-Wl,-z,now,-z,relro,-z,nodelete,-z,defs",
     ];
     let mut command = Command::new(std::env::var_os("CC").unwrap_or_else(|| "cc".into()));
+    let objects = Vec::from_iter(parts.iter().map(|&part| files_of(part).1));
+    let library = out_dir().join(objects.join("-").replace(".o", "") + ".so");
     command.args(objects.iter().map(|name| out_dir().join(name)));
-    command.args(flags).arg("-o").arg(out_dir().join(library));
-    run(&mut command, COMPILER);
+    run(command.args(flags).arg("-o").arg(&library), COMPILER);
+    library
 }
 
 /// The headers of glibc 2.38 and later give `sscanf` a name that 2.35 lacks.
-fn keep_to_oldest_glibc(objects: &[&str]) {
-    for object in objects {
-        let mut command = Command::new("objcopy");
-        command.arg("--redefine-sym=__isoc23_sscanf=__isoc99_sscanf");
-        run(command.arg(out_dir().join(object)), "binutils");
-    }
+fn keep_to_oldest_glibc(object: &str) {
+    let mut command = Command::new("objcopy");
+    command.arg("--redefine-sym=__isoc23_sscanf=__isoc99_sscanf");
+    run(command.arg(out_dir().join(object)), "binutils");
+}
+
+/// Also lists them for `include!`, in the table's order.
+fn build_shared() {
+    let mut parts = BUILDS.concat();
+    parts.sort_by_key(|&part| part as u8);
+    parts.dedup();
+    parts.into_iter().for_each(build_part);
+    let items = BUILDS.map(|parts| format!("include_bytes!({:?})", link(parts)));
+    fs::write(
+        out_dir().join("builds.rs"),
+        format!("[{}]", items.join(", ")),
+    )
+    .expect("the build folder is writable");
 }
 
 /// The C library for developers, shared and static.
@@ -46,44 +94,8 @@ fn build_groups() {
     tool("ar", &["rcsD", "libharden.a", "groups.o"]);
 }
 
-fn main() {
-    build_groups();
-    let mut masked = compile("mask", "masked.o");
-    masked.args(sources("."));
-    // The keyed heap takes the place of the protected one.
-    let mut keyed = compile("keyed", "keyed.o");
-    keyed.args(
-        sources(".")
-            .into_iter()
-            .filter(|path| !path.ends_with("heap.c")),
-    );
-    for mut object in [
-        keyed,
-        compile("keyed/all", "all.o"),
-        compile(".", "plain.o"),
-        masked,
-        compile("fallback", "fallback.o"),
-        compile("sandbox", "sandbox.o"),
-        compile("lockdown", "lockdown.o"),
-    ] {
-        run(object.arg("-r"), COMPILER);
-    }
-    keep_to_oldest_glibc(&["plain.o", "masked.o", "sandbox.o", "keyed.o"]);
-    link("libharden-rt.so", &["plain.o"]);
-    link("masked.so", &["masked.o"]);
-    link("fallback.so", &["plain.o", "fallback.o"]);
-    link("masked-fallback.so", &["masked.o", "fallback.o"]);
-    link("sandbox.so", &["plain.o", "sandbox.o"]);
-    link(
-        "sandbox-fallback.so",
-        &["plain.o", "sandbox.o", "fallback.o"],
-    );
-    link("lockdown.so", &["plain.o", "lockdown.o"]);
-    link("masked-lockdown.so", &["masked.o", "lockdown.o"]);
-    link("keyed.so", &["keyed.o"]);
-    link("keyed-fallback.so", &["keyed.o", "fallback.o"]);
-    link("keyed-all.so", &["keyed.o", "all.o"]);
-    link("keyed-all-fallback.so", &["keyed.o", "all.o", "fallback.o"]);
+/// The one that goes inside a statically linked program.
+fn build_embedded() {
     // All but one of the `system` files need ld.so, or a C library in a file of its own.
     let shared = sources(".").into_iter();
     run(
@@ -95,4 +107,10 @@ fn main() {
             .arg("-Wl,-z,now,-z,relro,-z,separate-code,-z,defs"),
         "a C compiler, and a definition in static/ for each C library function that it uses",
     );
+}
+
+fn main() {
+    build_groups();
+    build_shared();
+    build_embedded();
 }

@@ -1,20 +1,4 @@
-//! The runtimes for `--keyed-heap`, and what checked code needs to know of them.
-
-macro_rules! built {
-    ($name:literal) => {
-        include_bytes!(concat!(env!("OUT_DIR"), $name))
-    };
-}
-
-/// With `covers_all`, it is the allocator of the whole process.
-pub fn library(covers_all: bool, falls_back: bool) -> &'static [u8] {
-    match (covers_all, falls_back) {
-        (false, false) => built!("/keyed.so"),
-        (false, true) => built!("/keyed-fallback.so"),
-        (true, false) => built!("/keyed-all.so"),
-        (true, true) => built!("/keyed-all-fallback.so"),
-    }
-}
+//! What checked code needs to know of the runtime for `--keyed-heap`.
 
 /// The runtime exports a stand-in under this prefix for each function whose ranges it checks.
 pub const STAND_IN_PREFIX: &str = "harden_checked_";

@@ -1,24 +1,12 @@
 //! What runs inside a hardened process, and the tables that it reads.
 
+pub mod builds;
 pub mod embedded;
 pub mod groups;
 pub mod keyed;
 pub mod mask;
 pub mod sandbox;
 pub mod tables;
-
-/// The runtime as built, without tables.
-pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libharden-rt.so"));
-
-/// That and the masked one, for outputs that use page permissions where they get no keys.
-pub const FALLBACK_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/fallback.so"));
-pub const MASKED_FALLBACK_LIBRARY: &[u8] =
-    include_bytes!(concat!(env!("OUT_DIR"), "/masked-fallback.so"));
-
-/// Likewise for outputs that close the kernel's ways round keys.
-pub const LOCKDOWN_LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lockdown.so"));
-pub const MASKED_LOCKDOWN_LIBRARY: &[u8] =
-    include_bytes!(concat!(env!("OUT_DIR"), "/masked-lockdown.so"));
 
 pub const SONAME: &str = "libharden-rt.so";
 

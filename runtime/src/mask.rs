@@ -1,8 +1,5 @@
 //! The rewriter's side of `mask/layout.h`, which explains these.
 
-/// The runtime for masked code, without tables.
-pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/masked.so"));
-
 pub const BASE: u64 = 0x7fff_fc00_0000;
 pub const DISTANCE: i64 = 0x4000_0800;
 

@@ -1,13 +1,9 @@
-//! The runtime for `--sandbox`, and its tables. `sandbox/tables.h` describes them.
+//! The tables for `--sandbox`. `sandbox/tables.h` describes them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::tables::name;
-
-pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sandbox.so"));
-pub const FALLBACK_LIBRARY: &[u8] =
-    include_bytes!(concat!(env!("OUT_DIR"), "/sandbox-fallback.so"));
 
 /// Where a library's `struct links` has the gate for its indirect branches.
 pub const LINK_BRANCH: u64 = 72;

@@ -96,6 +96,19 @@ impl Plan {
         self.keyed = Some(keyed);
     }
 
+    /// `None` if the heap is not keyed.
+    pub fn keyed_scope(&self) -> Option<keyed::Scope> {
+        self.keyed.as_ref().map(|keyed| keyed.scope)
+    }
+
+    /// Gives up what was inferred about the program's own code, with a warning that has the `cause`.
+    pub fn drop_inferred(&mut self, target: &Target, cause: &anyhow::Error) {
+        self.warnings.push(Program::not_inferred(target, cause));
+        self.program = Program::default();
+        let again = |scope| keyed::Keyed::plan(target, &self.program, scope);
+        self.keyed = self.keyed_scope().map(again);
+    }
+
     /// With `labels_objects`, the runtime can tell the site of each protected object.
     pub fn make(
         target: &Target,

@@ -20,6 +20,7 @@ use harden_analysis::plan::keyed::Scope;
 use harden_analysis::shown;
 use harden_cfg::{Callee, Cfg, Flow, Function, Target};
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr, abi};
+use harden_runtime::builds::{self, Part};
 use harden_runtime::keyed;
 
 use crate::copy::link::{self, Linked};
@@ -58,7 +59,7 @@ struct Source<'a> {
 
 /// Makes a file import the runtime's stand-ins for the functions whose ranges it checks.
 fn rename_imports(editor: &mut Editor, image: &Image) -> Result<()> {
-    let runtime = Image::parse(image.path(), keyed::library(false, false).to_vec())?;
+    let runtime = Image::parse(image.path(), builds::library(&[Part::Keyed])?.to_vec())?;
     let exports = runtime.dynamic_symbols().iter().filter(|s| s.defined);
     let stand_ins: HashMap<&str, &str> = exports
         .filter_map(|s| {

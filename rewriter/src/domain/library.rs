@@ -4,14 +4,15 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use harden_analysis::plan::{self, Change, Gates};
-use harden_analysis::{Plan, shown};
-use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
+use harden_analysis::{Plan, Target, shown};
+use harden_elf::{Editor, Image, Vaddr};
 use harden_runtime::tables::{FIRST_GATE, Gate};
 use harden_runtime::{LEVEL_CONNECTION, LEVEL_LONG_TERM};
 
 use super::calls::{self, redirect, retarget};
+use super::moves::{Moves, finish};
 use super::stubs::{self, ENDBR64, Request, Stub};
-use super::{Moves, verdicts};
+use super::{Output, Settings, add_links, loading, mask_request, variables, verdicts};
 use crate::mask::Route;
 use crate::record::Record;
 
@@ -52,8 +53,38 @@ fn route(gate: &Gate, index: usize) -> Route {
         false => Route::Gate {
             function: None,
             keeps: false,
+            takes_vectors: true,
         },
     }
+}
+
+/// Rewrites the member `index`. Its gates are added to `table`.
+pub fn rewrite(
+    target: &Target,
+    plan: &Plan,
+    index: usize,
+    settings: &Settings,
+    table: &mut Vec<Gate>,
+) -> Result<(Output, Stubs)> {
+    let member = &target.members[index];
+    let image = &member.image;
+    let mut editor = loading::open(image, settings)?;
+    let mut moves = Moves::default();
+    let stubs = enclose(&mut editor, image, plan, index, table, &mut moves)?;
+    let placed = variables::apply(&mut editor, image, &plan.members[index].variables)?;
+    moves.mask = mask_request(plan, index, &placed);
+    moves.falls_back = settings.falls_back;
+    moves.checks = plan.keyed_scope();
+    let note = harden_runtime::note(settings.plan_id, index + 1, moves.links.0);
+    editor.add_version_note(&note)?;
+    let is_input = target.member_index(&target.input) == Some(index);
+    if is_input {
+        loading::load_bundle(&mut editor, target, plan, settings.folder)?;
+    } else {
+        loading::load_runtime_beside(&mut editor, image, settings.folder)?;
+    }
+    let name = (!is_input).then_some(member.soname.as_str());
+    Ok((finish(editor, image, &moves, name)?, stubs))
 }
 
 /// Returns the stubs on the file's entries. Its gates are added to `table`.
@@ -68,7 +99,7 @@ pub fn enclose<'a>(
     let (member, on_calls) = (plan.members.get(index), &plan.local[index].calls);
     let entries = member.map_or(&[][..], |own| &own.gates.gates);
     let mut passes = || -> Result<Stubs> {
-        let links = editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
+        let links = add_links(editor)?;
         if let Some(own) = member {
             for binding in &own.bindings {
                 redirect(editor, image, &binding.branch, binding.function)?;

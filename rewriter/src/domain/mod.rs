@@ -5,6 +5,7 @@ mod calls;
 mod embed;
 mod library;
 mod loading;
+mod moves;
 mod own;
 mod program;
 mod runs;
@@ -14,18 +15,17 @@ pub(crate) mod stubs;
 pub mod variables;
 mod verdicts;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 use harden_analysis::linked::is_static;
-use harden_analysis::plan::Run;
 use harden_analysis::plan::keyed::Scope;
 use harden_analysis::{Plan, Target};
-use harden_elf::{Editor, Image, Vaddr};
+use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 
-use crate::gadgets::{Fix, remove_gadgets_except};
+use crate::gadgets::Fix;
 use crate::{checks, mask};
+use moves::{Moves, finish};
 
 pub use loading::libraries_folder;
 
@@ -42,86 +42,28 @@ pub struct Output {
     pub ungated: Vec<Vaddr>,
 }
 
-/// What takes edits of its own: the gates for which instructions must move, and masking.
-#[derive(Default)]
-struct Moves<'a> {
-    links: Vaddr,
-    runs: &'a [Run],
-    falls_back: bool,
-    /// Those that may lead out of the sandbox, in order.
-    branches: &'a [Vaddr],
-    /// Functions, each with the word for its gate.
-    entries: BTreeMap<Vaddr, u32>,
-    stubs: mask::Stubs,
-    mask: Option<mask::Request<'a>>,
-    /// The keyed heap against which its accesses are checked.
-    checks: Option<Scope>,
+impl Output {
+    fn new(name: Option<&str>, bytes: Vec<u8>) -> Self {
+        Self {
+            name: name.map(str::to_owned),
+            bytes,
+            fixes: Vec::new(),
+            mask: None,
+            checks: None,
+            ungated: Vec::new(),
+        }
+    }
 }
 
-fn finish(editor: Editor, original: &Image, moves: &Moves, name: Option<&str>) -> Result<Output> {
-    let mut edited = Image::parse(original.path(), editor.finish()?)?;
-    let (mut gates, mut fixes) = (Vec::new(), Vec::new());
-    let mut clean = |image: &Image, gates: &[Vaddr]| {
-        let clean = remove_gadgets_except(image, gates)?;
-        fixes.extend(clean.fixes);
-        anyhow::Ok(clean.bytes)
-    };
-    // Copies refer to data where the removal of sequences leaves it.
-    let mut to_mask = None;
-    if let Some(request) = &moves.mask {
-        edited = Image::parse(original.path(), clean(&edited, &[])?)?;
-        to_mask = Some((request, edited.clone()));
-    }
-    if !moves.entries.is_empty() {
-        let bytes = own::add_to_entries(&edited, &moves.entries, moves.links, to_mask.is_some())?;
-        edited = Image::parse(original.path(), bytes)?;
-    }
-    let mut ungated = Vec::new();
-    if !moves.branches.is_empty() {
-        let bytes;
-        (bytes, ungated) = sandbox::gate_branches(&edited, moves.branches, moves.links)?;
-        edited = Image::parse(original.path(), bytes)?;
-    }
-    if !moves.runs.is_empty() {
-        let bytes;
-        (bytes, gates) = runs::add(&edited, moves.runs, moves.links, moves.falls_back)?;
-        edited = Image::parse(original.path(), bytes)?;
-    }
-    let (mut bytes, mut summary) = (clean(&edited, &gates)?, None);
-    if let Some((request, gated)) = to_mask {
-        let (masked, done) = mask::add(
-            &Image::parse(original.path(), bytes)?,
-            &gated,
-            &moves.stubs,
-            request,
-        )?;
-        (bytes, summary) = (
-            clean(&Image::parse(original.path(), masked)?, &gates)?,
-            Some(done),
-        );
-    }
-    let mut checks = None;
-    if let Some(scope) = moves.checks {
-        let loads = original
-            .segments()
-            .iter()
-            .filter(|segment| segment.is_load());
-        let stock_end = loads.map(|load| load.end()).max().unwrap_or_default();
-        let (checked, done) =
-            checks::add(&Image::parse(original.path(), bytes)?, stock_end, scope)?;
-        (bytes, checks) = (
-            clean(&Image::parse(original.path(), checked)?, &gates)?,
-            Some(done),
-        );
-    }
-    Ok(Output {
-        checks,
-        name: name.map(str::to_owned),
-        bytes,
-        fixes,
-        mask: summary,
-        ungated,
-    })
+/// The end of a file in memory.
+fn end_of(image: &Image) -> Vaddr {
+    let loads = image.segments().iter().filter(|segment| segment.is_load());
+    loads.map(|load| load.end()).max().unwrap_or_default()
+}
+
+/// The page that the runtime fills in as a file's `struct links`.
+fn add_links(editor: &mut Editor) -> Result<Vaddr> {
+    Ok(editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?)
 }
 
 fn mask_request<'a>(
@@ -165,41 +107,14 @@ fn check_only(image: &Image, soname: &str, settings: &Settings) -> Result<Output
 }
 
 pub fn rewrite(target: &Target, plan: &Plan, settings: &Settings) -> Result<Vec<Output>> {
-    let Settings {
-        plan_id, folder, ..
-    } = *settings;
-    let input_index = target.member_index(&target.input);
-    let mut outputs = Vec::new();
-    let mut stubs = Vec::new();
-    let mut gates = Vec::new();
-    for (index, member) in target.members.iter().enumerate() {
-        let image = &member.image;
-        let mut editor = loading::open(image, settings)?;
-        let mut moves = Moves::default();
-        stubs.push(library::enclose(
-            &mut editor,
-            image,
-            plan,
-            index,
-            &mut gates,
-            &mut moves,
-        )?);
-        let placed = variables::apply(&mut editor, image, &plan.members[index].variables)?;
-        moves.mask = mask_request(plan, index, &placed);
-        moves.falls_back = settings.falls_back;
-        moves.checks = plan.keyed.as_ref().map(|keyed| keyed.scope);
-        editor.add_version_note(&harden_runtime::note(plan_id, index + 1, moves.links.0))?;
-        let is_input = input_index == Some(index);
-        if is_input {
-            loading::load_bundle(&mut editor, target, plan, folder)?;
-        } else {
-            loading::load_runtime_beside(&mut editor, image, folder)?;
-        }
-        let name = (!is_input).then_some(member.soname.as_str());
-        outputs.push(finish(editor, image, &moves, name)?);
+    let (mut outputs, mut stubs, mut gates) = (Vec::new(), Vec::new(), Vec::new());
+    for index in 0..target.members.len() {
+        let (output, on_entries) = library::rewrite(target, plan, index, settings, &mut gates)?;
+        outputs.push(output);
+        stubs.push(on_entries);
     }
     let mut placed = Vec::new();
-    if input_index.is_none() {
+    if target.member_index(&target.input).is_none() {
         let own: Vec<Output>;
         (own, placed) = program::rewrite(target, plan, settings, &mut gates)?
             .into_iter()

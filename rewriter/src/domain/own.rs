@@ -29,12 +29,12 @@ use harden_runtime::{
     UNLINKED_LEVEL_OFFSET,
 };
 
-use super::Moves;
 use super::calls::{THUNK, redirect};
+use super::moves::Moves;
 use super::stubs::{ENDBR64, relative};
 use crate::gadgets::{Changes, RULES};
 use crate::mask::Route;
-use crate::mover::{Mover, Stub, instructions_over};
+use crate::mover::{Mover, Stub};
 
 const STUB_SIZE: u64 = 64;
 /// Where a stub for a call through a slot has its thunk.
@@ -165,6 +165,7 @@ pub fn add_to_calls(
             OwnKind::Closes | OwnKind::Pool => Route::Gate {
                 function: (!is_slot).then_some(function),
                 keeps: !is_slot && !file.follows_the_abi.contains(&function),
+                takes_vectors: call.kind == OwnKind::Pool || call.passes_vectors,
             },
             _ if is_slot => Route::Slot(function),
             _ => Route::Function {
@@ -173,9 +174,6 @@ pub fn add_to_calls(
             },
         };
         moves.stubs.routes.insert(stub, route);
-        if call.kind == OwnKind::Closes && !call.passes_vectors {
-            moves.stubs.without_vectors.insert(stub);
-        }
         moves
             .stubs
             .gated
@@ -242,8 +240,7 @@ pub fn add_to_entries(
         if mover.is_patched(at..at + 1) {
             continue;
         }
-        let instruction = instructions_over(image, &cfg, at..at + 1).pop();
-        instruction.and_then(|found| mover.relocate(&found)).ok_or_else(|| {
+        mover.relocate_at(at).ok_or_else(|| {
             anyhow!(
                 "{}: the function at {at} handles secrets, and its first bytes leave no room for a \
                  gate; mark what it handles with --public, or --exclude the file",

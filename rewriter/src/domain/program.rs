@@ -5,11 +5,12 @@ use harden_analysis::linked::is_static;
 use harden_analysis::plan::keyed::Scope;
 use harden_analysis::plan::program::OwnGate;
 use harden_analysis::{Plan, Target, shown};
-use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
+use harden_elf::{Editor, Image, Vaddr};
 use harden_runtime::tables::Gate;
 
+use super::moves::{Moves, finish};
 use super::variables::{self, Placed};
-use super::{Moves, Output, Settings, finish, library, loading, mask_request, own};
+use super::{Output, Settings, add_links, library, loading, mask_request, own};
 
 /// Returns what is left to do by moving instructions, and where the file's variables went.
 fn add_gates<'a>(
@@ -29,8 +30,7 @@ fn add_gates<'a>(
         return Ok((moves, Placed::default()));
     };
     if moves.links == Vaddr(0) {
-        moves.links =
-            editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
+        moves.links = add_links(editor)?;
     }
     let gates: Vec<&OwnGate> = (program.gates.iter().filter(|g| g.at.member() == index)).collect();
     own::add_to_calls(
@@ -66,7 +66,7 @@ pub fn rewrite(
             .with_context(|| shown(image.path()))?;
         moves.falls_back = settings.falls_back;
         let has_secrets = !plan.program.files.is_empty();
-        let scope = plan.keyed.as_ref().map(|keyed| keyed.scope);
+        let scope = plan.keyed_scope();
         moves.checks = scope.filter(|&scope| scope == Scope::All || has_secrets);
         let note = harden_runtime::note(settings.plan_id, index + 1, moves.links.0);
         editor.add_version_note(&note)?;

@@ -35,7 +35,7 @@ use iced_x86::Register;
 
 use super::stubs::relative;
 use crate::gadgets::{Changes, RULES};
-use crate::mover::{Mover, Stub, instructions_over};
+use crate::mover::{Mover, Stub};
 
 const WRPKRU: [u8; 3] = [0x0f, 0x01, 0xef];
 /// From the end of the `jne` to the end of the listing.
@@ -123,8 +123,7 @@ pub fn add(
         if mover.is_patched(at..at + 1) {
             continue;
         }
-        let instruction = instructions_over(image, &cfg, at..at + 1).pop();
-        instruction.and_then(|found| mover.relocate(&found)).ok_or_else(|| {
+        mover.relocate_at(at).ok_or_else(|| {
             anyhow!(
                 "{}: there is no room for a gate at {at}; take the accesses near it out of the log",
                 shown(image.path())

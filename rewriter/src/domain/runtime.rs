@@ -9,14 +9,13 @@ use harden_analysis::plan::{self, Next, Program};
 use harden_analysis::{Plan, Target, shown};
 use harden_cfg::FrameBase;
 use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
+use harden_runtime::SONAME;
+use harden_runtime::builds::{self, Part};
 use harden_runtime::tables::{self, Edge, Fact, Frame, Gate, Permit, Shortcut, Tables};
-use harden_runtime::{
-    FALLBACK_LIBRARY, LIBRARY, MASKED_FALLBACK_LIBRARY, SONAME, keyed, mask, sandbox,
-};
 
 use super::library::Stubs;
 use super::variables::Placed;
-use super::{Output, Settings};
+use super::{Output, Settings, end_of};
 
 fn edge(edge: &plan::Edge) -> Edge {
     let next = match edge.next {
@@ -52,10 +51,9 @@ fn permit(permit: &plan::Permit) -> Permit {
 
 fn image(soname: &str, file: &Output, is_protocol: bool) -> Result<tables::Image> {
     let image = Image::parse(Path::new(soname), file.bytes.clone())?;
-    let loads = image.segments().iter().filter(|s| s.is_load());
     Ok(tables::Image {
         soname: soname.to_owned(),
-        size: loads.map(|load| load.end().0).max().unwrap_or(0),
+        size: end_of(&image).0,
         is_protocol,
     })
 }
@@ -153,6 +151,27 @@ pub fn tables(
     })
 }
 
+/// What the build of the runtime for a plan consists of.
+fn parts(target: &Target, plan: &Plan, settings: &Settings) -> Vec<Part> {
+    let scope = plan.keyed_scope();
+    let has_secrets = !target.members.is_empty() || !plan.program.files.is_empty();
+    // A keyed heap with no secrets needs no protection key.
+    let falls_back = settings.falls_back || (scope.is_some() && !has_secrets);
+    let wanted = [
+        (Part::Plain, plan.mask.is_none() && scope.is_none()),
+        (Part::Masked, plan.mask.is_some()),
+        (Part::Keyed, scope.is_some()),
+        (Part::KeyedAll, scope == Some(Scope::All)),
+        (Part::Sandbox, !target.sandboxed.is_empty()),
+        (Part::Lockdown, settings.locks_down),
+        (Part::Fallback, falls_back),
+    ];
+    let parts = wanted.into_iter();
+    parts
+        .filter_map(|(part, is_wanted)| is_wanted.then_some(part))
+        .collect()
+}
+
 /// The last pass is left out: the runtime's gates are WRPKRU instructions, and tables are not code.
 pub fn with_tables(
     target: &Target,
@@ -160,38 +179,15 @@ pub fn with_tables(
     tables: &Tables,
     settings: &Settings,
 ) -> Result<Output> {
-    let has_sandbox = !target.sandboxed.is_empty();
-    let has_secrets = !target.members.is_empty() || !plan.program.files.is_empty();
-    let scope = plan.keyed.as_ref().map(|keyed| keyed.scope);
-    let library = match (plan.mask, settings.falls_back) {
-        // With no secrets, nothing needs a protection key.
-        (_, falls_back) if scope.is_some() => {
-            keyed::library(scope == Some(Scope::All), falls_back || !has_secrets)
-        }
-        (_, false) if has_sandbox => sandbox::LIBRARY,
-        (_, true) if has_sandbox => sandbox::FALLBACK_LIBRARY,
-        (None, _) if settings.locks_down => harden_runtime::LOCKDOWN_LIBRARY,
-        (Some(_), _) if settings.locks_down => harden_runtime::MASKED_LOCKDOWN_LIBRARY,
-        (None, false) => LIBRARY,
-        (None, true) => FALLBACK_LIBRARY,
-        (Some(_), false) => mask::LIBRARY,
-        (Some(_), true) => MASKED_FALLBACK_LIBRARY,
-    };
+    let library = builds::library(&parts(target, plan, settings))?;
     let mut bytes = add_tables(library, &target.input, tables, settings.plan_id)?.0;
-    if has_sandbox {
+    if !target.sandboxed.is_empty() {
         let image = Image::parse(Path::new(SONAME), bytes)?;
         let mut editor = Editor::new(&image)?;
         super::sandbox::add_tables(&mut editor, target, plan, tables.gates.len())?;
         bytes = editor.finish()?;
     }
-    Ok(Output {
-        name: Some(SONAME.to_owned()),
-        bytes,
-        fixes: Vec::new(),
-        mask: None,
-        checks: None,
-        ungated: Vec::new(),
-    })
+    Ok(Output::new(Some(SONAME), bytes))
 }
 
 /// Returns the new file, and where the tables are in it.

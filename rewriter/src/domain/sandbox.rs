@@ -11,15 +11,16 @@ use anyhow::{Context, Result};
 use harden_analysis::plan::sandbox::Library;
 use harden_analysis::{Member, Plan, Target, shown};
 use harden_cfg::Cfg;
-use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr, abi};
+use harden_elf::{Access, Editor, Image, Vaddr, abi};
 use harden_runtime::sandbox::{self, LINK_BRANCH, Tables};
 use harden_runtime::tables::{FIRST_GATE, Gate};
 use iced_x86::{Code, Instruction, MemoryOperand, OpKind, Register};
 
 use super::library::{lead_to_stubs, on_entry};
-use super::{Moves, Output, Settings, finish, loading, stubs};
+use super::moves::{Moves, finish};
+use super::{Output, Settings, add_links, loading, stubs};
 use crate::gadgets::{Changes, RULES};
-use crate::mover::{Mover, Stub, instructions_over};
+use crate::mover::{Mover, Stub};
 
 /// The runtime's number for the first library, which comes after the input and the other own files.
 fn first_image(target: &Target, plan: &Plan) -> usize {
@@ -34,7 +35,7 @@ fn rewrite_one(
 ) -> Result<Output> {
     let image = &library.image;
     let mut editor = loading::open(image, settings)?;
-    let links = editor.add_section(".harden.links", Access::ReadWrite, PAGE_SIZE, PAGE_SIZE)?;
+    let links = add_links(&mut editor)?;
     let first_gate = FIRST_GATE + u32::try_from(table.len())?;
     let mut requests = Vec::new();
     for (gate, &(_, stack_bytes)) in planned.gates.gates.iter().zip(&planned.entries) {
@@ -171,9 +172,8 @@ pub fn gate_branches(
     let mut mover = Mover::new(image, &cfg, RULES, base, Vec::new());
     mover.replace(&replace, branches);
     for &at in branches {
-        let instruction = instructions_over(image, &cfg, at..at + 1).pop();
         // A later branch may still take this one along.
-        let _ = instruction.and_then(|found| mover.relocate(&found));
+        let _ = mover.relocate_at(at);
     }
     let left = branches.iter().filter(|&&at| !mover.is_patched(at..at + 1));
     let left = left.copied().collect();

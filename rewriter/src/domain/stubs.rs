@@ -20,10 +20,11 @@ use harden_runtime::{
     LEVEL_CONNECTION, LEVEL_LONG_TERM, LEVEL_OUTSIDE, LINK_GATE, LINK_LEVEL_OFFSET,
 };
 
+use crate::mover::INT3;
+
 pub const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 const JE: [u8; 2] = [0x0f, 0x84];
 const JNE: [u8; 2] = [0x0f, 0x85];
-const INT3: u8 = 0xcc;
 /// A hot stub then lies within one cache line.
 const HOT_ALIGNMENT: usize = 32;
 

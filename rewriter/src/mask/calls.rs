@@ -22,7 +22,7 @@ impl Emitter<'_> {
     fn call_facts(&self) -> CallFacts {
         let mut facts = self.source.flow.call(self.step().at());
         let target = Vaddr(self.step().instruction.near_branch_target());
-        facts.vectors &= !self.source.stubs.without_vectors.contains(&target);
+        facts.vectors &= self.source.stubs.takes_vectors(target);
         facts
     }
 
@@ -85,9 +85,9 @@ impl Emitter<'_> {
         for dead in members(!u32::from(live.general) & (1 << RAX | 1 << RDX)) {
             emit!(self, Code::Mov_r32_imm32, general(dead, 4), 0);
         }
-        let needed = match self.source.stubs.without_vectors.contains(&stub) {
-            true => live_vectors(live) & live_vectors(self.step().after),
-            false => live_vectors(live),
+        let needed = match self.source.stubs.takes_vectors(stub) {
+            true => live_vectors(live),
+            false => live_vectors(live) & live_vectors(self.step().after),
         };
         for dead in members(!needed & 0b11).map(xmm) {
             emit!(self, vector_xor(16, 0), dead, dead, dead);

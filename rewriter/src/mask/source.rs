@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use harden_cfg::{Callee, Cfg, Flow, Function, Target};
-use harden_elf::{Image, Vaddr};
+use harden_elf::{Image, Vaddr, abi};
 
 /// What a stub does for a caller that is inside a domain already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub enum Route {
     Gate {
         function: Option<Vaddr>,
         keeps: bool,
+        /// The callee may take an argument in a vector register.
+        takes_vectors: bool,
     },
 }
 
@@ -28,8 +30,6 @@ pub struct Stubs {
     pub code: Vec<Range<Vaddr>>,
     /// The functions that gates call, for callers in any file.
     pub gated: Vec<Vaddr>,
-    /// The stubs whose callee takes no argument in a vector register.
-    pub without_vectors: HashSet<Vaddr>,
 }
 
 /// How a copy makes a call.
@@ -55,9 +55,15 @@ pub struct Source<'a> {
     stack_protector: Option<Vaddr>,
 }
 
-const R_X86_64_TLSDESC: u32 = 36;
-
 impl Stubs {
+    /// False only for a stub whose callee is known to take no argument in a vector register.
+    pub fn takes_vectors(&self, target: Vaddr) -> bool {
+        match self.routes.get(&target) {
+            Some(&Route::Gate { takes_vectors, .. }) => takes_vectors,
+            _ => true,
+        }
+    }
+
     fn call(&self, cfg: &Cfg, target: Vaddr) -> Call {
         match (self.routes.get(&target), cfg.plt_entry_at(target)) {
             (Some(&Route::Function { entry, level: 0 }), _) => self.call(cfg, entry),
@@ -109,7 +115,7 @@ impl<'a> Source<'a> {
             entries: landing_pads.iter().copied().collect(),
             known_labels: tables.chain(landing_pads).copied().collect(),
             descriptors: (image.relocations().iter())
-                .filter_map(|r| (r.kind == R_X86_64_TLSDESC).then_some(r.at))
+                .filter_map(|r| (r.kind == abi::R_X86_64_TLSDESC).then_some(r.at))
                 .collect(),
         };
         for function in cfg.functions() {

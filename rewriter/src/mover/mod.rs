@@ -199,6 +199,12 @@ impl<'a> Mover<'a> {
             })
     }
 
+    /// Likewise for the instruction that has the byte at an address.
+    pub fn relocate_at(&mut self, at: Vaddr) -> Option<()> {
+        let instruction = instructions_over(self.image, self.cfg, at..at + 1).pop()?;
+        self.relocate(&instruction)
+    }
+
     fn relocate_window(&mut self, window: &[Instruction]) -> Option<()> {
         let site = span(window);
         let dead = self.dead_registers(window);

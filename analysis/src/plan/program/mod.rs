@@ -208,7 +208,7 @@ impl Program {
     }
 
     /// For a plan without a workload that could not be made or carried out.
-    pub fn not_inferred(target: &Target, cause: &anyhow::Error) -> Warning {
+    pub(super) fn not_inferred(target: &Target, cause: &anyhow::Error) -> Warning {
         Warning {
             file: super::warnings::file_name(&target.input),
             imports: Vec::new(),

@@ -117,11 +117,7 @@ pub fn runtime(
     let gates: Vec<_> = wrpkru_sequences(&gated).chain(in_runtime).collect();
     let clean = remove_gadgets_except(&whole, &gates)?;
     Ok(Output {
-        mask: None,
-        checks: None,
-        ungated: Vec::new(),
-        name: None,
-        bytes: clean.bytes,
         fixes: [program.fixes, clean.fixes].concat(),
+        ..Output::new(None, clean.bytes)
     })
 }
