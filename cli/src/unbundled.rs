@@ -1,13 +1,10 @@
 //! Warnings about sequences in the libraries that an output loads from the system.
 
-use harden_analysis::shown;
+use harden_analysis::{C_LIBRARY, DYNAMIC_LINKER, shown};
 use harden_elf::Image;
 use harden_gadget_check::{Kind, scan_elf};
 
 use crate::analyse::Analysis;
-
-const C_LIBRARY: &str = "libc.so.6";
-const DYNAMIC_LINKER: &str = "ld-linux-x86-64.so.2";
 
 /// A line for each library that is neither bundled nor free of unsafe sequences.
 pub fn warnings(analysis: &Analysis) -> impl Iterator<Item = String> {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use harden_elf::{Image, PAGE_SIZE, Vaddr, abi};
 
 use crate::profile::Place;
+use crate::sets::overlap;
 use crate::{Profile, Target};
 
 #[derive(Default)]
@@ -13,10 +14,6 @@ pub struct Globals {
     pub pages: Vec<Place>,
     /// Pages that hold secrets and must stay ordinary, each with the cause.
     pub unprotected: Vec<(Place, &'static str)>,
-}
-
-fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
-    a.start < b.end && b.start < a.end
 }
 
 /// Why code outside the domain may use a page, going by the file alone.

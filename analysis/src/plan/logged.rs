@@ -14,11 +14,9 @@ use harden_elf::Vaddr;
 use super::long_term::{self, GateReason, InnerGate, Point, Points};
 use super::runs::{self, Accesses, Run};
 use super::{Warning, warnings};
-use crate::Target;
 use crate::profile::Place;
 use crate::violations::{Domain, Location, Log, Violation};
-
-const C_LIBRARY: &str = "libc.so.6";
+use crate::{C_LIBRARY, Target};
 
 /// Gates in code that the traced plan leaves closed. Files count as in [`Target::code`].
 #[derive(Default)]
@@ -67,17 +65,17 @@ pub fn plan(
 }
 
 fn unmet_warning(target: &Target, Location(file, at): &Location) -> Warning {
-    Warning {
-        file: match file.is_empty() {
-            true => warnings::file_name(&target.input),
-            false => file.clone(),
-        },
-        imports: Vec::new(),
-        text: format!(
+    let file = match file.is_empty() {
+        true => warnings::file_name(&target.input),
+        false => file.clone(),
+    };
+    Warning::new(
+        file,
+        format!(
             "the logged access at {at:#x} can be given no gate, and is still a violation; only \
              direct calls and plain instructions of the input and its bundled libraries can"
         ),
-    }
+    )
 }
 
 fn call_returning_to(cfg: &Cfg, address: Vaddr) -> Option<Branch> {

@@ -11,6 +11,7 @@ use super::program::{Memory, OwnFile};
 use super::variables::{self, Evidence, Moved, Variables};
 use super::{Globals, Plan, Reason, Warning};
 use crate::profile::Place;
+use crate::sets::overlap;
 use crate::{Profile, Target};
 
 const WORD: u64 = 8;
@@ -34,15 +35,14 @@ pub fn choose(target: &Target, profile: &Profile, plan: &mut Plan) {
     for (name, _) in members.chain(own).filter(|file| has_own_unwinder(file.1)) {
         let text = "it has an unwinder of its own, so an exception that crosses masked code ends \
                     the program; link it with -shared-libgcc";
-        plan.warnings.push(about(name, text.to_owned()));
+        plan.warnings.push(Warning::new(name, text));
     }
     for (index, member) in target.members.iter().enumerate() {
         let mut unmasked = Vec::new();
         let variables = move_globals(target, profile, plan, index, &mut unmasked);
         plan.globals.unprotected.retain(|(page, _)| {
             let (start, mut left) = (page.address().0, variables.refused.iter());
-            page.member() != index
-                || left.any(|own| own.1.start < start + PAGE_SIZE && start < own.1.end)
+            page.member() != index || left.any(|own| overlap(&own.1, &(start..start + PAGE_SIZE)))
         });
         plan.members[index].variables = variables;
         let mut sites = plan.heap.sites.iter();
@@ -60,16 +60,11 @@ pub fn choose(target: &Target, profile: &Profile, plan: &mut Plan) {
                     .to_owned(),
             );
         }
-        plan.warnings
-            .extend(unmasked.into_iter().map(|text| about(&member.soname, text)));
-    }
-}
-
-fn about(file: &str, text: String) -> Warning {
-    Warning {
-        file: file.to_owned(),
-        imports: Vec::new(),
-        text,
+        plan.warnings.extend(
+            unmasked
+                .into_iter()
+                .map(|text| Warning::new(&member.soname, text)),
+        );
     }
 }
 

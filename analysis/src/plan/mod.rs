@@ -12,6 +12,7 @@ mod long_term;
 mod masked;
 mod own_memory;
 pub mod program;
+mod registers;
 mod runs;
 pub mod sandbox;
 mod tree;
@@ -37,7 +38,7 @@ pub use runs::{Moment, Run};
 pub use sandbox::Sandbox;
 pub use tree::{Edge, Next};
 pub use verdicts::{Answer, Verdict};
-pub use warnings::Warning;
+pub use warnings::{Warning, abridged, file_name};
 
 use long_term::Points;
 use variables::Variables;
@@ -120,16 +121,7 @@ impl Plan {
     ) -> Result<Self> {
         let heap = heap::plan(target, profile, mask.is_some());
         let globals = globals::plan(target, profile, mask.is_some());
-        for (index, model) in target.models.iter().enumerate() {
-            let members = target.members_of(index);
-            let sites = heap.sites.iter().map(|site| &site.place);
-            ensure!(
-                (profile.accesses.keys().chain(sites)).any(|at| members.contains(&at.member())),
-                "{}: nothing to protect: the {} driver moved no secret through it; check the model",
-                shown(target.members[members.start].image.path()),
-                harden_elf::printable(&model.name)
-            );
-        }
+        check_models(target, profile, &heap)?;
         let mut log = log.clone();
         let mut program =
             match Program::plan(target, workload, &heap.edges, &mut log, mask.is_some()) {
@@ -139,24 +131,7 @@ impl Plan {
                 },
                 result => result?,
             };
-        let maps_for_program = |index| {
-            let mut sites = program.edges.iter().filter_map(|edge| edge.place);
-            sites.any(|site| site.member() == index)
-        };
-        let enclose = |index| {
-            let mut bindings = bindings::plan(target, index);
-            let unpooled = own_memory::leave_pool(target, index, &heap.unpooled, &mut bindings);
-            Ok(MemberPlan {
-                gates: gates::plan(target, profile, index)?,
-                bindings,
-                unpooled,
-                maps_scratch: target.model_of(index).allocator.scratch_mappings.is_some()
-                    || maps_for_program(index),
-                shortcuts: bindings::shortcuts(target, index),
-                verdicts: Vec::new(),
-                variables: Variables::default(),
-            })
-        };
+        let enclose = |index| MemberPlan::make(target, profile, &heap, &program, index);
         let mut members: Vec<_> = (0..target.members.len())
             .map(enclose)
             .collect::<Result<_>>()?;
@@ -186,26 +161,8 @@ impl Plan {
         for (index, member) in members.iter_mut().enumerate() {
             member.verdicts =
                 verdicts::plan(target, &heap.edges, &protected, index, &member.bindings);
-            // The program's tree is asked only about what a call has not named a heap for.
-            member.verdicts.retain(|verdict| {
-                let site = Some(Place::new(index, verdict.call + 5));
-                program.edges.iter().all(|edge| edge.place != site)
-            });
-            for gate in &mut member.gates.gates {
-                if long_term
-                    .gates
-                    .contains_key(&Point::Entry(Place::new(index, gate.entry)))
-                {
-                    gate.change = Change::Raise;
-                }
-            }
-        }
-        if mask.is_some() {
-            // A hot stub leads straight to the original, which must not run inside a domain.
-            let entries = members.iter_mut().flat_map(|own| &mut own.gates.gates);
-            entries.for_each(|gate| gate.hot = false);
-            let calls = local.iter_mut().flat_map(|own| &mut own.calls);
-            calls.for_each(|gate| gate.hot = false);
+            member.leave_sites_to(&program, index);
+            member.raise_entries(&long_term, index);
         }
         let sandbox = Sandbox::plan(target, workload, &program, &log)?;
         let mut plan = Self {
@@ -233,11 +190,79 @@ impl Plan {
             hints: Vec::new(),
         };
         if mask.is_some() {
+            plan.cool_gates();
             plan.hints = hints::find(target, profile, workload, &plan.program);
             masked::choose(target, profile, &mut plan);
         }
         let general = warnings::find(target, profile, &plan.globals, &plan.program);
         plan.warnings.splice(..0, general);
         Ok(plan)
+    }
+
+    /// A hot stub leads straight to the original, which under masking must not run inside a domain.
+    fn cool_gates(&mut self) {
+        let entries = self.members.iter_mut().flat_map(|own| &mut own.gates.gates);
+        entries.for_each(|gate| gate.hot = false);
+        let calls = self.local.iter_mut().flat_map(|own| &mut own.calls);
+        calls.for_each(|gate| gate.hot = false);
+    }
+}
+
+/// Each model's driver must have shown something to protect.
+fn check_models(target: &Target, profile: &Profile, heap: &Heap) -> Result<()> {
+    for (index, model) in target.models.iter().enumerate() {
+        let members = target.members_of(index);
+        let sites = heap.sites.iter().map(|site| &site.place);
+        ensure!(
+            (profile.accesses.keys().chain(sites)).any(|at| members.contains(&at.member())),
+            "{}: nothing to protect: the {} driver moved no secret through it; check the model",
+            shown(target.members[members.start].image.path()),
+            harden_elf::printable(&model.name)
+        );
+    }
+    Ok(())
+}
+
+impl MemberPlan {
+    /// What does not depend on the long-term domain.
+    fn make(
+        target: &Target,
+        profile: &Profile,
+        heap: &Heap,
+        program: &Program,
+        index: usize,
+    ) -> Result<Self> {
+        let mut bindings = bindings::plan(target, index);
+        let unpooled = own_memory::leave_pool(target, index, &heap.unpooled, &mut bindings);
+        let mut sites = program.edges.iter().filter_map(|edge| edge.place);
+        let maps_for_program = sites.any(|site| site.member() == index);
+        Ok(Self {
+            gates: gates::plan(target, profile, index)?,
+            bindings,
+            unpooled,
+            maps_scratch: target.model_of(index).allocator.scratch_mappings.is_some()
+                || maps_for_program,
+            shortcuts: bindings::shortcuts(target, index),
+            verdicts: Vec::new(),
+            variables: Variables::default(),
+        })
+    }
+
+    /// The program's tree is asked only about what a call has not named a heap for.
+    fn leave_sites_to(&mut self, program: &Program, index: usize) {
+        self.verdicts.retain(|verdict| {
+            let site = Some(Place::new(index, verdict.call + 5));
+            program.edges.iter().all(|edge| edge.place != site)
+        });
+    }
+
+    /// Where an inner gate stands on an entry, the entry's own gate does its work.
+    fn raise_entries(&mut self, long_term: &LongTerm, index: usize) {
+        for gate in &mut self.gates.gates {
+            let point = Point::Entry(Place::new(index, gate.entry));
+            if long_term.gates.contains_key(&point) {
+                gate.change = Change::Raise;
+            }
+        }
     }
 }

@@ -16,6 +16,24 @@ pub struct Warning {
     pub text: String,
 }
 
+impl Warning {
+    /// One that is about no import.
+    pub fn new(file: impl Into<String>, text: impl Into<String>) -> Self {
+        Self {
+            file: file.into(),
+            imports: Vec::new(),
+            text: text.into(),
+        }
+    }
+}
+
+/// The first few of a list for a warning's text, and how many more there are.
+pub fn abridged(all: impl ExactSizeIterator<Item = String>) -> String {
+    const SHOWN: usize = 8;
+    let rest = (all.len() > SHOWN).then(|| format!("{} more", all.len() - SHOWN));
+    Vec::from_iter(all.take(SHOWN).chain(rest)).join(", ")
+}
+
 pub fn file_name(image: &Image) -> String {
     let name = image.path().file_name().unwrap_or_default();
     name.to_string_lossy().into_owned()
@@ -48,11 +66,7 @@ pub fn find(
         }
     }
     let mut about_member = |member: usize, text: String| {
-        warnings.push(Warning {
-            file: target.members[member].soname.clone(),
-            imports: Vec::new(),
-            text,
-        });
+        warnings.push(Warning::new(&target.members[member].soname, text));
     };
     for (page, cause) in &globals.unprotected {
         let at = page.address();

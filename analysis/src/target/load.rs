@@ -191,14 +191,13 @@ impl Target {
 
     fn leave_out(&mut self, model: &Model, cause: &str) {
         let cause = cause.lines().collect::<Vec<_>>().join("; ");
-        self.left_out.push(Warning {
-            file: model.libraries.join(", "),
-            imports: Vec::new(),
-            text: format!(
+        self.left_out.push(Warning::new(
+            model.libraries.join(", "),
+            format!(
                 "not protected, and the {} model is left out: {cause}",
                 model.name
             ),
-        });
+        ));
     }
 
     fn warn_of_stand_ins(&mut self) {
@@ -238,10 +237,6 @@ impl Target {
     }
 
     fn warn(&mut self, file: &str, text: String) {
-        self.warnings.push(Warning {
-            file: file.to_owned(),
-            imports: Vec::new(),
-            text,
-        });
+        self.warnings.push(Warning::new(file, text));
     }
 }

@@ -21,7 +21,8 @@ use crate::Model;
 use crate::plan::Warning;
 use crate::profile::{Place, Profile};
 
-const C_LIBRARY: &str = "libc.so.6";
+pub const C_LIBRARY: &str = "libc.so.6";
+pub const DYNAMIC_LINKER: &str = "ld-linux-x86-64.so.2";
 const SOURCE_DIGITS: usize = 8;
 
 /// A path as it may appear in a message.

@@ -8,10 +8,9 @@ use harden_elf::{Image, printable};
 use harden_runtime::sandbox::ARGUMENTS;
 use iced_x86::Register;
 
-use super::{C_LIBRARY, Member, Target, shown};
+use super::{C_LIBRARY, DYNAMIC_LINKER, Member, Target, shown};
 use crate::linked::is_static;
 
-const DYNAMIC_LINKER: &str = "ld-linux-x86-64.so.2";
 const ARGUMENT_REGISTERS: [Register; 6] = [
     Register::RDI,
     Register::RSI,

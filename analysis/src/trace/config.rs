@@ -70,25 +70,36 @@ pub const fn argument(index: u64) -> Value {
     value(Source::Argument, Form::AsIs, index)
 }
 
-pub const RESULT: Value = value(Source::Result, Form::AsIs, 0);
+const RESULT: Value = value(Source::Result, Form::AsIs, 0);
 pub const ONE: Value = value(Source::Constant, Form::AsIs, 1);
 
-/// Each function with its action, its object, and two factors of the object's size.
-pub const ALLOCATOR: &[(&str, Action, Value, Value, Value)] = &[
-    ("malloc", Action::Allocate, RESULT, argument(0), ONE),
-    ("calloc", Action::Allocate, RESULT, argument(0), argument(1)),
-    ("realloc", Action::Reallocate, RESULT, argument(1), ONE),
-    ("free", Action::Free, argument(0), ONE, ONE),
-    ("memalign", Action::Allocate, RESULT, argument(1), ONE),
-    ("aligned_alloc", Action::Allocate, RESULT, argument(1), ONE),
-    (
-        "posix_memalign",
-        Action::Allocate,
-        value(Source::Argument, Form::Load64, 0),
-        argument(2),
-        ONE,
-    ),
-];
+/// The C library's allocator. An object's size is the product of `length` and `extra`.
+pub fn allocator_hooks() -> [(&'static str, Hook); 7] {
+    let hook = |action, pointer, length, extra| Hook {
+        action,
+        pointer,
+        length,
+        extra,
+        ..Hook::default()
+    };
+    let makes = |length, extra| hook(Action::Allocate, RESULT, length, extra);
+    let stored = value(Source::Argument, Form::Load64, 0);
+    [
+        ("malloc", makes(argument(0), ONE)),
+        ("calloc", makes(argument(0), argument(1))),
+        (
+            "realloc",
+            hook(Action::Reallocate, RESULT, argument(1), ONE),
+        ),
+        ("free", hook(Action::Free, argument(0), ONE, ONE)),
+        ("memalign", makes(argument(1), ONE)),
+        ("aligned_alloc", makes(argument(1), ONE)),
+        (
+            "posix_memalign",
+            hook(Action::Allocate, stored, argument(2), ONE),
+        ),
+    ]
+}
 
 #[derive(Default)]
 pub struct Writer(pub Vec<u8>);
@@ -157,15 +168,8 @@ pub fn write(target: &Target, system: &Image, paths: &Paths) -> Vec<u8> {
     }
     out.entry("image", &[ROLE_SYSTEM], Some(&paths.system));
 
-    for &(name, action, pointer, length, extra) in ALLOCATOR {
+    for (name, hook) in allocator_hooks() {
         if let Some(entry) = definition(system, name) {
-            let hook = Hook {
-                action,
-                pointer,
-                length,
-                extra,
-                ..Hook::default()
-            };
             out.hook(Place::new(target.members.len(), entry), hook);
         }
     }

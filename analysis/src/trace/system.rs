@@ -6,9 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use harden_elf::{Image, abi};
 
-use crate::Target;
+use crate::{C_LIBRARY, Target};
 
-const C_LIBRARY: &str = "libc.so.6";
 /// Relative to the driver's working folder, and shorter than any usual name that it replaces.
 const INTERPRETER: &str = "lib/ld.so";
 

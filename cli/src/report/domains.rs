@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use harden_analysis::plan::{Fact, GateReason, Point};
+use harden_analysis::plan::{Fact, GateReason, Point, file_name};
 use harden_analysis::profile::Place;
 use harden_analysis::violations::Domain;
 use harden_elf::Vaddr;
@@ -99,8 +99,7 @@ pub struct Files<'a>(Vec<(String, Names<'a>)>, usize);
 impl<'a> Files<'a> {
     pub fn of(Analysis { target, plan, .. }: &'a Analysis) -> Self {
         let members = target.members.iter().map(|m| (m.soname.clone(), &m.image));
-        let input = target.input.path().file_name().unwrap_or_default();
-        let all = members.chain([(input.to_string_lossy().into_owned(), &target.input)]);
+        let all = members.chain([(file_name(&target.input), &target.input)]);
         let own = plan.program.files.iter().skip(1);
         let all = all.chain(own.map(|file| (file.name.clone(), &file.image)));
         let named = all.map(|(name, image)| (name, Names::of(image)));

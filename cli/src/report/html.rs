@@ -4,9 +4,9 @@ use std::fmt::{self, Write};
 
 use harden_audit::report::escape;
 
-use super::Report;
 use super::domains::{Colour, Map};
-use super::text::{callers_of, why_protected};
+use super::wording::{callers_of, why_protected};
+use super::{Report, Table};
 
 const STYLE: &str = include_str!("page.css");
 const COLOURS: [(Colour, &str, &str); 5] = [
@@ -119,7 +119,7 @@ impl Report {
         for warning in self.warning_lines() {
             writeln!(out, "<p class=\"warning\">{}</p>", escape(&warning))?;
         }
-        for (title, heads, rows) in self.tables() {
+        for Table { title, heads, rows } in self.tables() {
             writeln!(out, "<h2>{}</h2>", escape(title))?;
             table(out, heads, rows)?;
         }

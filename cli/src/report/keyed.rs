@@ -1,11 +1,11 @@
 //! The part of a report that is about `--keyed-heap`. What stays unchecked is among the warnings.
 
 use harden_analysis::digest;
-use harden_analysis::plan::Warning;
+use harden_analysis::plan::{Warning, abridged};
 use harden_rewriter::domain::Output;
 use serde::{Deserialize, Serialize};
 
-use super::{Source, Table, abridged};
+use super::{Source, Table};
 use crate::analyse::Analysis;
 
 #[derive(Serialize, Deserialize)]
@@ -70,13 +70,14 @@ impl Keyed {
             .files
             .iter()
             .filter(|file| !file.unchecked_functions.is_empty());
-        files.map(|file| Warning {
-            file: file.file.clone(),
-            imports: Vec::new(),
-            text: format!(
-                "some accesses are not checked against the keyed heap, in the functions at {}",
-                abridged(file.unchecked_functions.iter().map(|at| format!("{at:#x}")))
-            ),
+        files.map(|file| {
+            Warning::new(
+                &file.file,
+                format!(
+                    "some accesses are not checked against the keyed heap, in the functions at {}",
+                    abridged(file.unchecked_functions.iter().map(|at| format!("{at:#x}")))
+                ),
+            )
         })
     }
 
@@ -108,10 +109,10 @@ impl Keyed {
                 ),
             ]
         });
-        (
+        Table::new(
             "Checked against the keyed heap",
             ["File", "Copied", "Checks"],
-            rows.collect(),
+            rows,
         )
     }
 }

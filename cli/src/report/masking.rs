@@ -122,20 +122,12 @@ impl Masking {
             file.unmasked.iter().map(row)
         });
         [
-            (
-                "Masked copies",
-                ["File", "Copied", "Code"],
-                copies.collect(),
-            ),
-            (
-                "Masked variables",
-                ["Place", "Size", "Name"],
-                variables.collect(),
-            ),
-            (
+            Table::new("Masked copies", ["File", "Copied", "Code"], copies),
+            Table::new("Masked variables", ["Place", "Size", "Name"], variables),
+            Table::new(
                 "Instructions left to the runtime, which carries them out or stops the program",
                 ["File", "Address", "Instruction"],
-                left.collect(),
+                left,
             ),
         ]
     }

@@ -5,20 +5,20 @@ mod domains;
 mod file;
 mod html;
 mod keyed;
+mod libraries;
 mod masking;
 mod names;
 mod program;
 mod sandbox;
+mod table;
 mod text;
+mod wording;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use harden_analysis::plan::{Reason, Site, Warning};
-use harden_analysis::profile::{Access, Place, Tags};
-use harden_analysis::violations::Domain;
-use harden_analysis::{Member, shown};
+use harden_analysis::plan::{Warning, file_name};
+use harden_analysis::shown;
 use harden_rewriter::domain::{Output, Settings};
 use serde::{Deserialize, Serialize};
 
@@ -26,15 +26,14 @@ use crate::analyse::Analysis;
 use domains::{Domains, Files};
 pub use file::ReportFile;
 use keyed::Keyed;
+use libraries::{Allocation, Library};
 use masking::Masking;
 pub use names::Names;
 use sandbox::Sandbox;
+use table::Table;
 
 pub const MANIFEST: &str = "harden.json";
 const SCHEMA: u32 = 1;
-
-/// A title, the heads and the rows.
-type Table = (&'static str, [&'static str; 3], Vec<[String; 3]>);
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
@@ -84,54 +83,12 @@ struct Source {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Library {
-    soname: String,
-    source: Source,
-    functions: usize,
-    functions_seen: usize,
-    functions_with_secret_frames: usize,
-    secret_loads: usize,
-    secret_stores: usize,
-    gates: usize,
-    gates_seen: usize,
-    /// The functions that have those gates, by why code outside can reach them.
-    entries: BTreeMap<String, BTreeSet<u64>>,
-    calls_bound_directly: usize,
-    protected_global_pages: usize,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Allocation {
-    library: String,
-    vaddr: u64,
-    /// The function that holds the call if it is exported, or else the export before it.
-    near: Option<String>,
-    reason: Reason,
-    /// The inner of the heaps that its objects may go to.
-    heap: Domain,
-    /// Chains that held long-term secrets, and that a protocol library touches.
-    chains_left_in_connection: usize,
-    long_term: bool,
-    connection: bool,
-    always: bool,
-    protected_chains: usize,
-    unprotected_chains: usize,
-}
-
-#[derive(Serialize, Deserialize)]
 struct Removed {
     file: String,
     vaddr: u64,
     kind: String,
     class: String,
     remedy: String,
-}
-
-/// The first few, and how many more there are.
-fn abridged(all: impl ExactSizeIterator<Item = String>) -> String {
-    const SHOWN: usize = 8;
-    let rest = (all.len() > SHOWN).then(|| format!("{} more", all.len() - SHOWN));
-    Vec::from_iter(all.take(SHOWN).chain(rest)).join(", ")
 }
 
 impl Source {
@@ -144,79 +101,6 @@ impl Source {
     }
 }
 
-impl Library {
-    fn new(analysis: &Analysis, index: usize, member: &Member) -> Self {
-        let Analysis {
-            target,
-            profile,
-            plan,
-            ..
-        } = analysis;
-        let is_own = |place: &&Place| place.member() == index;
-        let functions = |places: &mut dyn Iterator<Item = &Place>| {
-            let entries = places
-                .filter(is_own)
-                .filter_map(|&at| target.function_of(at));
-            entries.collect::<BTreeSet<_>>().len()
-        };
-        let with = |tags: fn(&Access) -> Tags| {
-            let accesses = profile.accesses.iter();
-            accesses.filter_map(move |(at, access)| tags(access).any().then_some(at))
-        };
-        let own = &plan.members[index];
-        let exported: BTreeSet<u64> = own.gates.symbols.iter().map(|symbol| symbol.1.0).collect();
-        let mut entries: BTreeMap<String, BTreeSet<u64>> = BTreeMap::new();
-        for gate in &own.gates.gates {
-            let reason = if exported.contains(&gate.entry.0) {
-                "exported"
-            } else {
-                "address_taken"
-            };
-            entries
-                .entry(reason.to_owned())
-                .or_default()
-                .insert(gate.entry.0);
-        }
-        Self {
-            soname: member.soname.clone(),
-            source: Source::new(member.image.path(), member.sha256.clone()),
-            functions: member.cfg.functions().len(),
-            functions_seen: functions(&mut profile.blocks.keys()),
-            functions_with_secret_frames: functions(&mut with(|access| access.frame)),
-            secret_loads: with(|access| access.loaded).filter(is_own).count(),
-            secret_stores: with(|access| access.stored).filter(is_own).count(),
-            gates: own.gates.gates.len(),
-            gates_seen: own.gates.gates.iter().filter(|gate| gate.seen).count(),
-            entries,
-            calls_bound_directly: own.bindings.len(),
-            protected_global_pages: plan.globals.pages.iter().filter(is_own).count(),
-        }
-    }
-}
-
-impl Allocation {
-    fn new(analysis: &Analysis, files: &Files, site: &Site) -> Self {
-        let spot = files.spot(site.place);
-        let needs = analysis.profile.needs.sites.get(&site.place);
-        Self {
-            library: spot.file,
-            vaddr: spot.vaddr,
-            near: spot.near,
-            heap: match analysis.plan.long_term.sites.contains(&site.place) {
-                true => Domain::LongTerm,
-                false => Domain::Connection,
-            },
-            chains_left_in_connection: needs.map_or(0, |needs| needs.shared_chains),
-            reason: site.reason,
-            long_term: site.tags.long_term(),
-            connection: site.tags.connection(),
-            always: site.always,
-            protected_chains: site.protected_chains,
-            unprotected_chains: site.unprotected_chains,
-        }
-    }
-}
-
 impl Report {
     pub fn of_plan(analysis: &Analysis) -> Self {
         let Analysis { target, plan, .. } = analysis;
@@ -224,11 +108,9 @@ impl Report {
         let sites = plan.heap.sites.iter();
         let files = Files::of(analysis);
         let program = program::Program::new(analysis, &files);
-        let about_secrets = program.warnings().map(|text| Warning {
-            file: files.spot_in(None, Default::default()).file,
-            imports: Vec::new(),
-            text,
-        });
+        let about_secrets = program
+            .warnings()
+            .map(|text| Warning::new(file_name(&target.input), text));
         let about_secrets: Vec<Warning> = about_secrets.collect();
         Self {
             schema: SCHEMA,
@@ -269,10 +151,10 @@ impl Report {
         log: Option<&Path>,
         settings: &Settings,
     ) -> Self {
-        let input = analysis.target.input.path().file_name().unwrap_or_default();
+        let input = file_name(&analysis.target.input);
         let removed = outputs.iter().flat_map(|output| {
             output.fixes.iter().map(|fix| Removed {
-                file: (output.name.clone()).unwrap_or_else(|| input.to_string_lossy().into_owned()),
+                file: output.name.as_ref().unwrap_or(&input).clone(),
                 vaddr: fix.vaddr.0,
                 kind: fix.kind.to_string(),
                 class: fix.class.to_string(),
@@ -288,25 +170,22 @@ impl Report {
             ..Self::of_plan(analysis)
         };
         if let Some(mask) = &mut report.mask {
-            mask.add_files(outputs, &input.to_string_lossy());
+            mask.add_files(outputs, &input);
         }
         report
             .warnings
             .extend(outputs.iter().filter_map(sandbox::ungated));
         if let Some(keyed) = &mut report.keyed_heap {
-            keyed.add_files(outputs, &input.to_string_lossy());
+            keyed.add_files(outputs, &input);
             report.warnings.extend(keyed.warnings());
         }
         if let Some(log) = log {
             report.on_violation = "log".to_owned();
-            report.warnings.push(Warning {
-                file: log.to_string_lossy().into_owned(),
-                imports: Vec::new(),
-                text:
-                    "violations are logged here and then allowed, so the output protects nothing; \
-                       use it only for staging"
-                        .to_owned(),
-            });
+            report.warnings.push(Warning::new(
+                log.to_string_lossy(),
+                "violations are logged here and then allowed, so the output protects nothing; \
+                       use it only for staging",
+            ));
         }
         report
     }

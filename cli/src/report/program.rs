@@ -256,20 +256,20 @@ impl Program {
                 ]
             });
         [
-            (
+            Table::new(
                 "Secrets in the program's own memory",
                 ["Memory", "State", "Place"],
-                secrets.collect(),
+                secrets,
             ),
-            (
+            Table::new(
                 "Sent out, and public from there",
                 ["To", "What", "From"],
-                sent.collect(),
+                sent,
             ),
-            (
+            Table::new(
                 "Gates in the program's own code",
                 ["Gate", "Reason", "Place"],
-                gates.collect(),
+                gates,
             ),
         ]
     }

@@ -1,10 +1,10 @@
 //! The part of a report that is about `--sandbox`. Where it stops short is among the warnings.
 
-use harden_analysis::plan::Warning;
+use harden_analysis::plan::{Warning, abridged};
 use harden_rewriter::domain::Output;
 use serde::{Deserialize, Serialize};
 
-use super::{Source, Table, abridged};
+use super::{Source, Table};
 use crate::analyse::Analysis;
 
 #[derive(Serialize, Deserialize)]
@@ -36,14 +36,10 @@ struct Loan {
 
 pub fn ungated(output: &Output) -> Option<Warning> {
     let places = abridged(output.ungated.iter().map(ToString::to_string));
-    (!places.is_empty()).then(|| Warning {
-        file: output.name.clone().unwrap_or_default(),
-        imports: Vec::new(),
-        text: format!(
+    (!places.is_empty()).then(|| Warning::new(output.name.clone().unwrap_or_default(), format!(
             "there is no room for a gate on the branches at {places}; a callback from there keeps \
              the sandbox's rights, and stops the program if it needs more"
-        ),
-    })
+        )))
 }
 
 impl Sandbox {
@@ -118,15 +114,15 @@ impl Sandbox {
             [loan.memory.clone(), extent, at]
         });
         [
-            (
+            Table::new(
                 "Sandboxed libraries",
                 ["Library", "Ways in", "Ways out"],
-                libraries.collect(),
+                libraries,
             ),
-            (
+            Table::new(
                 "Lent to the sandbox",
                 ["Memory", "Extent", "Function or calls"],
-                loans.collect(),
+                loans,
             ),
         ]
     }

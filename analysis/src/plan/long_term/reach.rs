@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{InnerGate, Point, Points};
 use crate::profile::Place;
+use crate::sets::closure;
 use crate::{Profile, Target};
 
 /// Both ignore the path by which a function was reached, and so err on the high side.
@@ -17,15 +18,10 @@ pub struct Reach {
 
 type Graph = HashMap<Place, Vec<Place>>;
 
-fn closure(gates: &BTreeMap<Point, InnerGate>, callees: &Graph) -> BTreeSet<Place> {
+fn from_gates(gates: &BTreeMap<Point, InnerGate>, callees: &Graph) -> BTreeSet<Place> {
     let opening = gates.values().filter(|gate| gate.opens());
-    let mut found: BTreeSet<Place> = opening.map(|gate| gate.function).collect();
-    let mut waiting: Vec<Place> = found.iter().copied().collect();
-    while let Some(function) = waiting.pop() {
-        let next = callees.get(&function).into_iter().flatten();
-        waiting.extend(next.filter(|&&callee| found.insert(callee)));
-    }
-    found
+    let next = |function| callees.get(&function).into_iter().flatten().copied();
+    closure(opening.map(|gate| gate.function), next)
 }
 
 pub fn find(
@@ -48,7 +44,7 @@ pub fn find(
             callees.entry(caller).or_default().push(call.1);
         }
     }
-    let traced = closure(gates, &callees);
+    let traced = from_gates(gates, &callees);
     for (index, member) in target.members.iter().enumerate() {
         let here = |address| Place::new(index, address);
         for branch in member.cfg.branches().iter().filter(|b| !closes(here(b.at))) {
@@ -62,6 +58,6 @@ pub fn find(
     }
     Reach {
         traced,
-        reachable: closure(gates, &callees),
+        reachable: from_gates(gates, &callees),
     }
 }

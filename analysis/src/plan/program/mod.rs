@@ -26,11 +26,11 @@ pub use permits::{OwnFact, OwnPermit};
 pub use secrets::{Memory, Secret};
 
 use super::variables::Variables;
-use super::{Edge, Warning, tree};
-use crate::Target;
+use super::{Edge, Warning, abridged, tree};
 use crate::profile::workload::Touch;
 use crate::profile::{Place, Workload};
 use crate::violations::{Domain, Log, Violation};
+use crate::{C_LIBRARY, Target};
 use code::{Code, Source, libc};
 use opening::Opening;
 use pointers::Pointers;
@@ -59,7 +59,7 @@ pub struct Program {
 fn touch_of(code: &Code, violation: &Violation) -> Option<Touch> {
     let calls = violation.calls.iter().enumerate();
     let mut own = calls
-        .filter(|(_, at)| at.0 != "libc.so.6")
+        .filter(|(_, at)| at.0 != C_LIBRARY)
         .map(|(depth, at)| {
             let named = code.files.iter().position(|file| file.name == at.0);
             let index = if at.0.is_empty() { 0 } else { named? };
@@ -101,23 +101,17 @@ fn reads_line_into_secret(code: &Code, pointers: &Pointers) -> bool {
 
 /// For the functions that run inside only because secrets are masked.
 fn widened(code: &Code, functions: Vec<Place>) -> Vec<Warning> {
-    const SHOWN: usize = 8;
     let in_files = functions.chunk_by(|a, b| a.member() == b.member());
     let warn = |entries: &[Place]| {
-        let first = entries
-            .iter()
-            .take(SHOWN)
-            .map(|at| at.address().to_string());
-        let rest = (entries.len() > SHOWN).then(|| format!("{} more", entries.len() - SHOWN));
-        Warning {
-            file: code.file(entries[0]).name.clone(),
-            imports: Vec::new(),
-            text: format!(
+        let addresses = entries.iter().map(|at| at.address().to_string());
+        Warning::new(
+            &code.file(entries[0]).name,
+            format!(
                 "masking makes more functions run with the domain open, so a bug in one can read \
                  secrets: {}; keep short secret values out of functions that parse input",
-                Vec::from_iter(first.chain(rest)).join(", ")
+                abridged(addresses)
             ),
-        }
+        )
     };
     in_files.map(warn).collect()
 }
@@ -209,13 +203,12 @@ impl Program {
 
     /// For a plan without a workload that could not be made or carried out.
     pub(super) fn not_inferred(target: &Target, cause: &anyhow::Error) -> Warning {
-        Warning {
-            file: super::warnings::file_name(&target.input),
-            imports: Vec::new(),
-            text: format!(
+        Warning::new(
+            super::warnings::file_name(&target.input),
+            format!(
                 "the secrets that it hands to its libraries stay in ordinary memory: {cause:#}"
             ),
-        }
+        )
     }
 
     fn with_gates(target: &Target, code: &Code, trace: &Trace, secrets: &Secrets) -> Self {
@@ -231,24 +224,26 @@ impl Program {
             .iter()
             .map(|rule| rule.iter().copied().map(Some).collect());
         let frame_rule = |at: Option<Place>| secrets::frame_rule(target, code, at?);
-        let warn = |&entry: &Place| Warning {
-            file: code.file(entry).name.clone(),
-            imports: Vec::new(),
-            text: format!(
-                "the function at {} handles secrets and passes values in ways that no gate can, so \
+        let warn = |&entry: &Place| {
+            Warning::new(
+                &code.file(entry).name,
+                format!(
+                    "the function at {} handles secrets and passes values in ways that no gate can, so \
                  calling it through a pointer is a violation",
-                entry.address()
-            ),
+                    entry.address()
+                ),
+            )
         };
-        let warn_of_pool = |&entry: &Place| Warning {
-            file: code.file(entry).name.clone(),
-            imports: Vec::new(),
-            text: format!(
-                "the allocator at {} has secrets in blocks that are protected whole; with other \
+        let warn_of_pool = |&entry: &Place| {
+            Warning::new(
+                &code.file(entry).name,
+                format!(
+                    "the allocator at {} has secrets in blocks that are protected whole; with other \
                  inputs they may land in another block, and public pieces in a protected one are \
                  slow, so check with `harden scan` and stage with --on-violation log",
-                entry.address()
-            ),
+                    entry.address()
+                ),
+            )
         };
         let of_pools = secrets.shared_pools.whole.iter().map(warn_of_pool);
         let of_store = secrets.store.warning(code);

@@ -14,6 +14,7 @@ use super::trace::Trace;
 use crate::plan::Warning;
 use crate::profile::Place;
 use crate::profile::workload::{Holder, Touch};
+use crate::sets::closure;
 
 #[derive(Default)]
 pub struct Store {
@@ -95,16 +96,6 @@ pub fn local_callee(code: &Code, at: Place) -> Option<Place> {
     }
 }
 
-fn closure(start: BTreeSet<Place>, next: impl Fn(Place) -> Vec<Place>) -> BTreeSet<Place> {
-    let (mut found, mut waiting) = (BTreeSet::new(), Vec::from_iter(start));
-    while let Some(entry) = waiting.pop() {
-        if found.insert(entry) {
-            waiting.extend(next(entry));
-        }
-    }
-    found
-}
-
 impl Store {
     pub fn recognise(code: &Code, trace: &Trace) -> Self {
         let holders = trace.workload.holders.iter();
@@ -138,10 +129,9 @@ impl Store {
 
     pub fn warning(&self, code: &Code) -> Option<Warning> {
         let addresses = self.allocators.iter().map(|at| at.address().to_string());
-        Some(Warning {
-            file: code.file(*self.allocators.first()?).name.clone(),
-            imports: Vec::new(),
-            text: format!(
+        Some(Warning::new(
+            &code.file(*self.allocators.first()?).name,
+            format!(
                 "it stores secrets and serves them, so their kinds of block from the allocators at {} \
                  are protected for every caller, and the {} functions that work on them run with the \
                  domain open; other options may bring other buffers, so trace it with those that you \
@@ -149,7 +139,7 @@ impl Store {
                 Vec::from_iter(addresses).join(", "),
                 self.code.len()
             ),
-        })
+        ))
     }
 
     /// `is_keyed` tells whether a rule protects a block.
@@ -172,14 +162,18 @@ impl Store {
             let calls = code.callers(entry).iter();
             let local = calls.filter(|&&at| local_callee(code, at).is_some());
             let owners = local.filter_map(|&at| code.owner(at));
-            owners.filter(|&owner| Some(owner) != main).collect()
+            owners
+                .filter(|&owner| Some(owner) != main)
+                .collect::<Vec<_>>()
         };
         let mut direct = sharing_variables(code, &accesses);
         direct.retain(|&entry| Some(entry) != main);
         self.users = closure(direct, callers);
         let callees = |entry| {
             let sites = code.sites(entry);
-            sites.filter_map(|(at, _)| local_callee(code, at)).collect()
+            sites
+                .filter_map(|(at, _)| local_callee(code, at))
+                .collect::<Vec<_>>()
         };
         self.code = closure(self.users.clone(), callees).into_iter().collect();
         let targets = |from_inside: bool| -> HashSet<Place> {

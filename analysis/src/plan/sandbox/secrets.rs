@@ -65,14 +65,13 @@ pub fn check(
             .position(|own| Some(own.image.bytes()) == bytes);
         let inside = own.map(|own| Place::new(target.members.len() + own, entry));
         if inside.is_some_and(|at| program.inside.contains(&at)) {
-            warnings.push(Warning {
+            warnings.push(Warning::new(
                 file,
-                imports: Vec::new(),
-                text: format!(
+                format!(
                     "the function at {entry} lends a variable to the sandbox, and may run on the \
                      stack for secrets; the library's access is then a violation"
                 ),
-            });
+            ));
         }
     }
     Ok(warnings)

@@ -4,9 +4,9 @@ use harden_cfg::{Block, Exit, Target};
 use harden_elf::Vaddr;
 
 use super::graph::{Call, Use};
-use super::state::{ARGUMENTS, CALLER_SAVED, RAX, RCX};
 use super::step::Machine;
 use super::value::{Node, Value};
+use crate::plan::registers::{ARGUMENTS, CALLER_SAVED, RAX, RCX};
 
 /// How much of a caller's frame a pointer into it is taken to expose.
 const EXPOSED: i32 = 64;

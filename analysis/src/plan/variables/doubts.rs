@@ -6,8 +6,9 @@ use harden_elf::{Image, Vaddr, abi, printable};
 use super::bounds::is_round;
 use super::claims::Claim;
 use super::graph::Graph;
-use super::layout::{Layout, Proof, Span, THREAD, overlap};
+use super::layout::{Layout, Proof, Span, THREAD};
 use super::value::Node;
+use crate::sets::overlap;
 
 /// In a larger variable, a number may well fall by chance.
 const SMALL: i64 = 1 << 16;

@@ -76,10 +76,6 @@ fn is_table(section: &Section) -> bool {
     TABLES.iter().any(|name| section.name.starts_with(name))
 }
 
-pub fn overlap(a: &Span, b: &Span) -> bool {
-    a.start < b.end && b.start < a.end
-}
-
 fn extent(symbol: &Symbol) -> Option<(Span, &str)> {
     let bytes = span(symbol.value.0, symbol.size);
     match symbol.kind {

@@ -24,11 +24,12 @@ use std::ops::Range;
 use harden_cfg::Cfg;
 use harden_elf::{Image, Vaddr, printable};
 
+use crate::sets::overlap;
 use bounds::Bounds;
 use claims::Claim;
 use doubts::Candidate;
 use graph::Graph;
-use layout::{Layout, Span, THREAD, overlap};
+use layout::{Layout, Span, THREAD};
 
 /// What a trace saw of one file. The flag says that bytes count from the start of `PT_TLS`.
 pub struct Evidence {

@@ -5,15 +5,7 @@ use std::collections::BTreeMap;
 use harden_elf::Vaddr;
 
 use super::value::{Node, Value};
-
-pub const RAX: usize = 0;
-pub const RCX: usize = 1;
-pub const RSP: usize = 4;
-pub const RBP: usize = 5;
-pub const RSI: usize = 6;
-pub const RDI: usize = 7;
-pub const ARGUMENTS: [usize; 6] = [RDI, RSI, 2, RCX, 8, 9];
-pub const CALLER_SAVED: [usize; 9] = [RAX, RCX, 2, RSI, RDI, 8, 9, 10, 11];
+use crate::plan::registers::{ARGUMENTS, RSP};
 
 /// Keeps the frame of code that was entered who knows how apart from any caller's arguments.
 const UNKNOWN_DEPTH: i64 = -1 << 20;

@@ -11,8 +11,9 @@ use iced_x86::{
 
 use super::graph::{Graph, Use};
 use super::layout::Layout;
-use super::state::{RAX, RBP, RCX, RDI, RSI, RSP, State};
+use super::state::State;
 use super::value::{Node, Value};
+use crate::plan::registers::{RAX, RBP, RCX, RDI, RSI, RSP};
 
 /// Sets an aligned frame apart from what was pushed before.
 const REALIGNMENT: i64 = -1 << 16;

@@ -11,6 +11,7 @@ use super::facts::Facts;
 use super::images::Images;
 use crate::profile::Workload;
 use crate::profile::workload::{Holder, TracedFile};
+use crate::sets::overlap;
 use crate::trace::config::ROLE_SYSTEM;
 use crate::{digest, shown};
 
@@ -19,9 +20,7 @@ const INPUT: usize = 1;
 
 pub fn overlaps(one: &Holder, other: &Holder) -> bool {
     match (one.variable(), other.variable()) {
-        (Some(a), Some(b)) => {
-            (a.0, a.1) == (b.0, b.1) && a.2.start < b.2.end && b.2.start < a.2.end
-        }
+        (Some(a), Some(b)) => (a.0, a.1) == (b.0, b.1) && overlap(&a.2, &b.2),
         _ => one == other,
     }
 }

@@ -15,7 +15,8 @@ use crate::model::{ARGUMENTS, Form, Source, Value};
 use crate::profile::Place;
 use crate::profile::workload::TracedFile;
 use crate::trace::config::{
-    ALLOCATOR, Action, Hook, ONE, ROLE_PROGRAM, ROLE_SYSTEM, Writer, argument, public_hook, value,
+    Action, Hook, ONE, ROLE_PROGRAM, ROLE_SYSTEM, Writer, allocator_hooks, argument, public_hook,
+    value,
 };
 use crate::{Sandboxed, Target};
 
@@ -66,14 +67,7 @@ impl Hooks<'_> {
     }
 
     fn add_c_library(&mut self) {
-        for &(name, action, pointer, length, extra) in ALLOCATOR {
-            let hook = Hook {
-                action,
-                pointer,
-                length,
-                extra,
-                ..Hook::default()
-            };
+        for (name, hook) in allocator_hooks() {
             (self.standard(name).into_iter()).for_each(|at| self.add(at, hook));
         }
         for &(name, length, extra, expected) in PRINTERS {

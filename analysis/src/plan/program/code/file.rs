@@ -13,9 +13,8 @@ use crate::linked::{self, Functions};
 use crate::plan::long_term::following_the_abi;
 use crate::plan::warnings::file_name;
 use crate::profile::Place;
-use crate::{Target, digest};
+use crate::{C_LIBRARY, Target, digest};
 
-const C_LIBRARY: &str = "libc.so.6";
 const MATHEMATICS: &str = "libm.so.6";
 
 pub struct OwnFile {

@@ -5,25 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use harden_elf::{Image, Vaddr};
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
+use super::state::State;
 use super::value::{Frame, Value};
+use crate::plan::registers::{RBP, RSP, SYSTEM_CALL_ARGUMENTS};
 
-pub const RAX: usize = 0;
-const RSP: usize = 4;
-const RBP: usize = 5;
-pub const ARGUMENTS: [usize; 6] = [7, 6, 2, 1, 8, 9];
-pub const CALLER_SAVED: [usize; 9] = [0, 1, 2, 6, 7, 8, 9, 10, 11];
-const SYSTEM_CALL_ARGUMENTS: [usize; 6] = [7, 6, 2, 10, 8, 9];
 /// Keeps the slots of a realigned or growing frame apart from those above.
 const UNKNOWN_GAP: i64 = -(1 << 24);
-
-#[derive(Clone, Default)]
-pub struct State {
-    pub registers: [Value; 16],
-    slots: BTreeMap<i64, Value>,
-    /// For the next call; see [`super::routine::Call`].
-    pub stacked: Option<Value>,
-    pub counts_vectors: bool,
-}
 
 /// What is known of an instruction that makes a [`Value`], other than a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,58 +35,6 @@ pub struct Notes {
     pub instruction_count: usize,
     pub makes_system_call: bool,
     pub reads_return_address: bool,
-}
-
-impl State {
-    pub fn at_entry() -> Self {
-        let mut state = Self::default();
-        for (index, register) in ARGUMENTS.into_iter().enumerate() {
-            state.registers[register] = Value::argument(index);
-        }
-        state.registers[RSP] = Value::in_frame(Frame::At(0));
-        state
-    }
-
-    pub fn unknown() -> Self {
-        let mut registers = [Value::loaded(); 16];
-        registers[RSP] = Value::in_frame(Frame::Somewhere);
-        Self {
-            registers,
-            ..Self::default()
-        }
-    }
-
-    /// Returns whether that changed anything.
-    pub fn join(&mut self, other: &Self) -> bool {
-        let mut changed = false;
-        let mut add = |ours: &mut Value, theirs: Value| {
-            let joined = ours.or(theirs);
-            changed |= std::mem::replace(ours, joined) != joined;
-        };
-        for (ours, &theirs) in self.registers.iter_mut().zip(&other.registers) {
-            add(ours, theirs);
-        }
-        for (&offset, &theirs) in &other.slots {
-            add(self.slots.entry(offset).or_default(), theirs);
-        }
-        let (was_stacked, counted) = (self.stacked.is_some(), self.counts_vectors);
-        if let Some(theirs) = other.stacked {
-            add(self.stacked.get_or_insert_default(), theirs);
-        }
-        self.counts_vectors |= other.counts_vectors;
-        changed || (was_stacked, counted) != (self.stacked.is_some(), self.counts_vectors)
-    }
-
-    fn stack(&mut self, value: Value) {
-        self.stacked = Some(self.stacked.unwrap_or_default().or(value));
-    }
-
-    fn get(&self, register: Register) -> Value {
-        match register.is_gpr64() {
-            true => self.registers[register.number()],
-            false => Value::default(),
-        }
-    }
 }
 
 pub struct Machine<'a> {

@@ -7,6 +7,7 @@ mod origins;
 mod recycling;
 mod registers;
 mod routine;
+mod state;
 mod value;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};

@@ -7,8 +7,10 @@ use harden_elf::Vaddr;
 
 use super::file::{Callee, OwnFile};
 use super::libc::{self, Yields};
-use super::machine::{ARGUMENTS, CALLER_SAVED, Machine, Notes, RAX, State};
+use super::machine::{Machine, Notes};
+use super::state::State;
 use super::value::Value;
+use crate::plan::registers::{ARGUMENTS, CALLER_SAVED, RAX};
 
 pub struct Call {
     pub branch: Branch,
