@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt cases.c $(pkg-config --cflags --libs harden)
 // Usage: cases keys|pages CASE. Prints "passed", or the check that failed.
 #include "checks.h"
 

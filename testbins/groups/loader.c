@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt loader.c $(pkg-config --cflags harden)
 // Usage: loader LIBRARY. Loads the C library too late for it to stand in front of pthread_create.
 #include "checks.h"
 

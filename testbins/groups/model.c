@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt model.c $(pkg-config --cflags --libs harden)
 // Usage: model keys|pages SEED. Threads work at random on many groups, and compare what they can
 // reach with a model. A lock for each group keeps the model exact.
 #include "checks.h"

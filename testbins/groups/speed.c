@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt speed.c $(pkg-config --cflags --libs harden)
 // Usage: speed pair|waiting|reading PAGES THREADS ROUNDS. Each line of output has the CPU
 // nanoseconds, over all threads, of the bare operation and then of the library's. The two take
 // turns to go first.

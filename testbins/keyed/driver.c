@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+// Allocates nothing, so it works on a heap that a planted bug has damaged.
 void fact(const char *name, long value) {
     char line[80];
     int length = snprintf(line, sizeof line, "%s=%ld\n", name, value);
@@ -60,10 +61,6 @@ void overflow(void) {
 
 int main(int count, char **words) {
     REQUIRE(count == 2);
-    const struct test_case *chosen = cases;
-    while (chosen->name && strcmp(chosen->name, words[1]) != 0)
-        chosen++;
-    REQUIRE(chosen->name);
-    chosen->run();
+    case_named(words[1])->run();
     return 0;
 }

@@ -1,6 +1,7 @@
-// What the programs in this folder share. Each is run as `PROGRAM CASE`, takes its settings from
-// the environment, and prints facts as `name=value` lines.
+// What the programs in this folder share. Each takes its settings from the environment.
 #pragma once
+
+#include "../cases.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -11,23 +12,11 @@
 extern "C" {
 #endif
 
-struct test_case {
-    const char *name;
-    void (*run)(void);
-};
-
-// Each program defines this, ending in an empty entry.
-extern const struct test_case cases[];
-
-#define REQUIRE(condition)                                                                         \
-    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _Exit(99)))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 #define KEY_BITS ((uintptr_t)0xff << 36)
 enum { GRANULE = 16, LARGE = 256 << 10 };
 
-// Allocates nothing, so it works on a heap that a planted bug has damaged.
-void fact(const char *name, long value);
 long setting(const char *name);
 
 // The same pointer, about which the compiler then knows nothing.

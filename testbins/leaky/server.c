@@ -4,6 +4,8 @@
 // standard output.
 #define OPENSSL_SUPPRESS_DEPRECATED
 
+#include "../require.h"
+
 #include <openssl/rsa.h>
 #include <openssl/ssl.h>
 #include <signal.h>
@@ -11,9 +13,6 @@
 #include <string.h>
 #include <sys/time.h>
 #include <unistd.h>
-
-#define REQUIRE(condition)                                                                         \
-    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _Exit(99)))
 
 // The compiler must not see what the bugs do.
 #define HIDE(pointer) __asm__ volatile("" : "+r"(pointer) : : "memory")

@@ -1,3 +1,4 @@
+// Part of `cases.c`'s program.
 // Ways to bring in a WRPKRU after start-up.
 #include "ways.h"
 

@@ -1,3 +1,4 @@
+// Part of `cases.c`'s program.
 // Ways for a signal handler to change the rights that its frame restores.
 #include "ways.h"
 

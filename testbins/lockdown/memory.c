@@ -1,3 +1,4 @@
+// Part of `cases.c`'s program.
 // Ways in which the kernel reaches memory without the thread's rights.
 #include "ways.h"
 

@@ -1,3 +1,4 @@
+// Part of `cases.c`'s program.
 // Ways to take the key off a page, or to put a page without one in its place.
 #include "ways.h"
 

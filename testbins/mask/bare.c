@@ -1,3 +1,4 @@
+// Linked into the programs of `helpers.c` and `sweep.c`. See `bare.h`.
 #include "bare.h"
 
 #include <asm/prctl.h>

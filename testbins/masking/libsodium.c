@@ -1,4 +1,5 @@
 // Built with: cc @compile_flags.txt libsodium.c harness.c -lsodium
+// The operations of `harness.c` on libsodium. Masked, each must give the stock answers.
 #include "harness.h"
 
 #include <sodium.h>

@@ -1,4 +1,5 @@
 // Built with: cc @compile_flags.txt mbedtls.c harness.c -lmbedcrypto
+// The operations of `harness.c` on Mbed TLS. Masked, each must give the stock answers.
 #include "harness.h"
 
 #include <mbedtls/aes.h>

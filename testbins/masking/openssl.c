@@ -1,4 +1,5 @@
 // Built with: cc @compile_flags.txt openssl.c harness.c -lcrypto
+// The operations of `harness.c` on OpenSSL. Masked, each must give the stock answers.
 #include "harness.h"
 
 #include <openssl/evp.h>

@@ -1,4 +1,5 @@
 // Built with: cc @compile_flags.txt wolfssl.c harness.c -lwolfssl
+// The operations of `harness.c` on wolfSSL. Masked, each must give the stock answers.
 #include "harness.h"
 
 #include <wolfssl/options.h>

@@ -1,3 +1,4 @@
+// Built with: c++ @compile_flags.txt crossings.cc -s
 // Crosses the gates of a program's own code in every way but a plain return, with a key in `main`'s
 // frame. Takes the key's file and the names of the cases. Stock and hardened must print the same.
 #include "cipher.h"

@@ -1,3 +1,4 @@
+// Built with: c++ @compile_flags.txt frames.cc
 // Throws through each kind of frame that has unwind rules of its own, all of which use the key.
 // Takes the key's file. Stock and hardened must print the same, but for the last line, which counts
 // the frames that were masked.

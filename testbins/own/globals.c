@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt globals.c
 // Keeps keys in globals, whose addresses it makes both in code that handles the keys and in code
 // that does not. Takes the key's file. Stock and hardened must print the same, but for the last
 // line, which counts the variables that were masked. Built with -DMODULE, it is a module whose

@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt lines.c -s
 // One line reader for a key and for prompts, as in Listing 2 of the CryptoMPK paper. It prints
 // where each line lies. The key's must be protected, and a prompt's must not.
 #include <fcntl.h>

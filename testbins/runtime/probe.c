@@ -112,10 +112,7 @@ int main(int count, char **words) {
     int file = open("key.inverted", O_RDONLY);
     REQUIRE(count == 2 && pipe(sink) == 0);
     REQUIRE(read(file, (void *)inverted, sizeof inverted) == sizeof inverted);
-    const struct test_case *chosen = cases;
-    while (chosen->name && strcmp(chosen->name, words[1]) != 0)
-        chosen++;
-    REQUIRE(chosen->name);
+    const struct test_case *chosen = case_named(words[1]);
     key = toy_load("key");
     chosen->run();
     return 0;

@@ -1,7 +1,8 @@
-// What the programs in this folder share. Each is run as `PROGRAM CASE`, in a folder that holds a
-// throw-away `key` and its complement `key.inverted`, and prints facts as `name=value` lines.
+// What the programs in this folder share. Each is run in a folder that holds a throw-away `key` and
+// its complement `key.inverted`.
 #pragma once
 
+#include "../cases.h"
 #include "../toy/toy.h"
 
 #include <stdbool.h>
@@ -12,21 +13,8 @@
 extern "C" {
 #endif
 
-struct test_case {
-    const char *name;
-    void (*run)(void);
-};
-
-// Each program defines this, ending in an empty entry.
-extern const struct test_case cases[];
-
 // Loaded before the case runs.
 extern void *key;
-
-#define REQUIRE(condition)                                                                         \
-    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _Exit(99)))
-
-void fact(const char *name, long value);
 
 // Asks the kernel, which honours protection keys, so nothing faults. Safe in a signal handler.
 bool is_readable(const void *address);

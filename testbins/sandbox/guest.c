@@ -1,3 +1,5 @@
+// Built with: cc @compile_flags.txt -shared -fPIC -Wl,-soname,libguest.so guest.c
+// The library that `host.c` and `victim.c` run in the sandbox. See `guest.h`.
 #include "guest.h"
 
 #include <pthread.h>

@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt host.c libguest.so
 // Uses `guest.c` as it is meant to be used. Takes a size and the names of the cases; stock and
 // sandboxed must print the same, at sizes that no workload had.
 #include "guest.h"

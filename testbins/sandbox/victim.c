@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt victim.c libguest.so
 // Keeps private text in each kind of memory, and sets off the bugs in `guest.c`. Takes `peek` or
 // `poke` and the memory to aim at; `lent` is the harmless aim that a workload uses. With a third
 // argument, it reads a secret from that file.

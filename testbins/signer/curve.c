@@ -1,3 +1,4 @@
+// Part of `main.c`'s program: points and scalars.
 #include "signer.h"
 
 #include <string.h>

@@ -1,3 +1,4 @@
+// Part of `main.c`'s program: arithmetic modulo 2^255 - 19.
 #include "signer.h"
 
 enum { LIMBS = 5, LIMB_BITS = 51, FOLD = 19 };

@@ -1,3 +1,4 @@
+// Part of `main.c`'s program: keys, signing and verifying.
 #include "signer.h"
 
 #include <string.h>

@@ -1,3 +1,4 @@
+// Part of `main.c`'s program: the hash.
 #include "signer.h"
 
 #include <string.h>

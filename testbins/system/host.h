@@ -1,13 +1,12 @@
 // What the files of the host program share.
 #pragma once
 
+#include "../require.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
-
-#define REQUIRE(condition)                                                                         \
-    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _Exit(99)))
 
 enum { PAGE = 4096 };
 

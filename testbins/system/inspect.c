@@ -1,3 +1,4 @@
+// Part of `host.c`'s program.
 // Looks at the process's own code, in the simplest way.
 #include "host.h"
 

@@ -1,3 +1,4 @@
+// Part of `host.c`'s program.
 // What the host does to itself before it loads the runtime: it takes on a kernel's restrictions,
 // or changes its own copy of libc to look like another build.
 #include "host.h"

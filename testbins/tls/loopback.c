@@ -1,3 +1,4 @@
+// Built with: cc @compile_flags.txt -shared -fPIC loopback.c
 // gnutls-serv has no option for the address to listen on. Preloaded, this keeps it on loopback.
 #include <dlfcn.h>
 #include <netdb.h>
