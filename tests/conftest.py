@@ -17,8 +17,10 @@ import pytest
 
 from tests.support import product
 from tests.support.audit import Auditor
+from tests.support.holder import Holder
 from tests.support.keys import Authority
 from tests.support.nginx import NGINX
+from tests.support.testbins import Toy
 
 HARDENING_TIMEOUT = 900
 
@@ -63,6 +65,17 @@ def hardened(harden, tmp_path_factory):
 def audit(harden, tmp_path):
     """`audit(*arguments)` runs `harden audit` in the test's folder, and gives its JSON report."""
     return Auditor(harden, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def toy(hardened, tmp_path_factory):
+    """The toy library as it is. A file that needs another build has a `toy` of its own."""
+    return Toy(tmp_path_factory.mktemp("toy"), hardened)
+
+
+@pytest.fixture(scope="module")
+def holder(tmp_path_factory):
+    return Holder(tmp_path_factory.mktemp("holder"))
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ from tests.support.programs import (
     USES_OPENSSL,
     build,
     bundled,
+    copy_with_libraries,
     libraries_of,
     loaded_copies,
 )
@@ -71,8 +72,7 @@ def brief(tmp_path_factory):
 @pytest.fixture
 def earlier(hardened, tmp_path):
     """An output of an earlier run, in the test's folder."""
-    shutil.copytree(libraries_of(hardened(NGINX)), tmp_path / "nginx.libs")
-    return Path(shutil.copy(hardened(NGINX), tmp_path))
+    return copy_with_libraries(hardened(NGINX), tmp_path)
 
 
 def snapshot(folder):

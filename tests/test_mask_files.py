@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import struct
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from tests import test_verify as verification
 from tests.support.own_code import KEY, protect
 from tests.support.processes import TIMEOUT, run
 from tests.support.product import ROOT
-from tests.support.programs import bundled, libraries_of
+from tests.support.programs import bundled, copy_with_libraries, libraries_of
 from tests.support.testbins import SOURCES, build, build_library
 
 call, problems = verification.call, verification.problems
@@ -64,8 +63,7 @@ def with_globals(harden, tmp_path_factory):
 @pytest.fixture
 def output(with_globals, tmp_path):
     """A copy, which a test may change."""
-    shutil.copytree(libraries_of(with_globals[1]), libraries_of(tmp_path / with_globals[1].name))
-    return Path(shutil.copy(with_globals[1], tmp_path))
+    return copy_with_libraries(with_globals[1], tmp_path)
 
 
 @pytest.mark.usefixtures("protection_keys")

@@ -4,14 +4,9 @@ import signal
 
 import pytest
 
-from tests.support.testbins import KEY, Program, Toy
+from tests.support.testbins import KEY, Program
 
 pytestmark = pytest.mark.usefixtures("protection_keys")
-
-
-@pytest.fixture(scope="module")
-def toy(hardened, tmp_path_factory):
-    return Toy(tmp_path_factory.mktemp("toy"), hardened)
 
 
 @pytest.fixture(scope="module")

@@ -15,11 +15,6 @@ CANNOT_PROTECT = 126
 
 
 @pytest.fixture(scope="module")
-def toy(hardened, tmp_path_factory):
-    return Toy(tmp_path_factory.mktemp("toy"), hardened)
-
-
-@pytest.fixture(scope="module")
 def violations(toy):
     return toy.pair("violations.c")
 

@@ -11,15 +11,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import processes, product
-from tests.support.holder import Holder
 from tests.support.keys import openssl
 
 SECRET = os.urandom(48)
-
-
-@pytest.fixture(scope="module")
-def holder(tmp_path_factory):
-    return Holder(tmp_path_factory.mktemp("holder"))
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ import re
 import pytest
 
 from tests.support import product
-from tests.support.holder import Holder
 from tests.support.keys import generate_key, openssl
 
 RSA_NAMES = {
@@ -23,11 +22,6 @@ RSA_NAMES = {
     "exponent2": "dQ",
     "coefficient": "qInv",
 }
-
-
-@pytest.fixture(scope="module")
-def holder(tmp_path_factory):
-    return Holder(tmp_path_factory.mktemp("holder"))
 
 
 @pytest.fixture

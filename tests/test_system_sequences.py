@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.nginx import NGINX, Nginx
 from tests.support.processes import TIMEOUT, run
-from tests.support.testbins import SOURCES, Program, Toy, build, build_library
+from tests.support.testbins import SOURCES, Program, build, build_library
 
 HOST = [SOURCES / "system" / name for name in ("host.c", "inspect.c", "obstacles.c")]
 SAFE = {
@@ -25,11 +25,6 @@ SAFE = {
 WARNING = re.compile(r"harden: warning: an unsafe (\w+) sequence remains at (\S+)\+(\w+): (.*)")
 
 needs_keys = pytest.mark.usefixtures("protection_keys")
-
-
-@pytest.fixture(scope="module")
-def toy(hardened, tmp_path_factory):
-    return Toy(tmp_path_factory.mktemp("toy"), hardened)
 
 
 @pytest.fixture(scope="module")

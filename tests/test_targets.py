@@ -10,16 +10,11 @@ import pytest
 from tests.support import programs
 from tests.support.processes import run
 from tests.support.programs import MODULE, bundled, libraries_of, loaded_copies
-from tests.support.testbins import SOURCES, Program, Toy, build, build_library
+from tests.support.testbins import SOURCES, Program, build, build_library
 
 TRACE_TIMEOUT = 900
 SYSTEM = Path("/usr/lib/x86_64-linux-gnu")
 WITH_OPENSSL = ("-Wl,--no-as-needed", "-lcrypto")
-
-
-@pytest.fixture(scope="module")
-def toy(hardened, tmp_path_factory):
-    return Toy(tmp_path_factory.mktemp("toy"), hardened)
 
 
 @pytest.fixture

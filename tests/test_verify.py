@@ -11,7 +11,14 @@ import pytest
 
 from tests.support.nginx import NGINX
 from tests.support.processes import TIMEOUT, run
-from tests.support.programs import SOURCES, USES_OPENSSL, build, bundled, libraries_of
+from tests.support.programs import (
+    SOURCES,
+    USES_OPENSSL,
+    build,
+    bundled,
+    copy_with_libraries,
+    libraries_of,
+)
 from tests.support.sequences import GATE, system_library
 from tests.support.testbins import Toy
 
@@ -47,8 +54,7 @@ def problems(call):
 @pytest.fixture
 def output(hardened, tmp_path):
     """A copy of the hardened nginx, which a test may change."""
-    shutil.copytree(libraries_of(hardened(NGINX)), tmp_path / "nginx.libs")
-    return Path(shutil.copy(hardened(NGINX), tmp_path))
+    return copy_with_libraries(hardened(NGINX), tmp_path)
 
 
 def add_one(path, offset):

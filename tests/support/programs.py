@@ -1,6 +1,7 @@
 """Builds the small programs in `tests/programs`, and reads the mappings that they print."""
 
 import re
+import shutil
 from pathlib import Path
 
 from tests.support.processes import run
@@ -20,6 +21,13 @@ def build(output: Path, arguments: str, *more: str | Path) -> Path:
 
 def libraries_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.libs")
+
+
+def copy_with_libraries(output: Path, folder: Path) -> Path:
+    """A copy of a hardened file, which a test may change."""
+    copy = folder / output.name
+    shutil.copytree(libraries_of(output), libraries_of(copy))
+    return Path(shutil.copy(output, copy))
 
 
 def bundled(output: Path) -> list[Path]:
