@@ -70,25 +70,15 @@ impl Live {
 /// The liveness of one function.
 #[derive(Debug)]
 pub struct Liveness {
-    /// (instruction, live before, live after), sorted.
-    points: Vec<(Vaddr, Live, Live)>,
+    /// Each instruction with what is live before it, sorted.
+    points: Vec<(Vaddr, Live)>,
 }
 
 impl Liveness {
     /// Everything, when no instruction of the function starts at `at`.
     pub fn before(&self, at: Vaddr) -> Live {
-        self.point(at).map_or(Live::ALL, |point| point.1)
-    }
-
-    pub fn after(&self, at: Vaddr) -> Live {
-        self.point(at).map_or(Live::ALL, |point| point.2)
-    }
-
-    fn point(&self, at: Vaddr) -> Option<&(Vaddr, Live, Live)> {
-        self.points
-            .binary_search_by_key(&at, |point| point.0)
-            .ok()
-            .map(|index| &self.points[index])
+        let index = self.points.binary_search_by_key(&at, |point| point.0);
+        index.map_or(Live::ALL, |index| self.points[index].1)
     }
 }
 
@@ -104,7 +94,7 @@ impl Cfg {
         for block in &function.blocks {
             let first = points.len();
             for instruction in block.instructions(image) {
-                points.push((Vaddr(instruction.ip()), Live::default(), Live::default()));
+                points.push((Vaddr(instruction.ip()), Live::default()));
                 effects.push(self.effect(&instruction, &mut info));
             }
             spans.push(first..points.len());
@@ -126,7 +116,7 @@ impl Cfg {
                         .with(effects[index].reads);
                     let point = &mut liveness.points[index];
                     changed |= point.1 != before;
-                    (point.1, point.2, live) = (before, live, before);
+                    (point.1, live) = (before, before);
                 }
             }
         }

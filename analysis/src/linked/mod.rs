@@ -156,10 +156,6 @@ impl Functions {
         }
     }
 
-    pub fn name_of(&self, entry: Vaddr) -> Option<&'static str> {
-        self.named().find(|one| one.1 == entry).map(|one| one.0)
-    }
-
     pub fn entry_of(&self, name: &str) -> Option<Vaddr> {
         self.named().find(|one| one.0 == name).map(|one| one.1)
     }

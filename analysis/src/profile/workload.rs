@@ -12,8 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::loans::Loans;
 use super::{Cost, Place, pairs};
 
-/// How many calls a [`Touch`] reaches up, and how many an allocation's chain does.
-pub const TOUCH_DEPTH: usize = 6;
+/// How many calls an allocation's chain reaches up.
 pub const CHAIN_DEPTH: usize = 12;
 
 /// A file whose code ran. A [`Place`] counts in the profile's list of these, where the input is first.

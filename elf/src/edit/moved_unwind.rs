@@ -10,11 +10,6 @@ use crate::unwinding::Entry;
 use crate::{Error, Vaddr};
 
 impl Editor<'_> {
-    /// Whether one of the input's FDEs covers an address.
-    pub fn has_unwind(&self, address: Vaddr) -> bool {
-        self.original_entry(address).is_some()
-    }
-
     fn original_entry(&self, address: Vaddr) -> Option<Entry<'_>> {
         let frame = self.frame_index.as_ref()?.frame_at(self.image, address);
         frame.map(Entry)
