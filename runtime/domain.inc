@@ -53,6 +53,21 @@
     add r11, [r10]
 .endm
 
+// A frame that rbp points to, as a compiler would make it.
+.macro push_frame
+    push rbp
+    .cfi_def_cfa_offset 16
+    .cfi_offset rbp, -16
+    mov rbp, rsp
+    .cfi_def_cfa_register rbp
+.endm
+
+.macro pop_frame
+    leave
+    .cfi_def_cfa rsp, 8
+    .cfi_restore rbp
+.endm
+
 // Tells unwinders that rbp points into a gate's frame.
 .macro describe_gate_frame
     .cfi_def_cfa rbp, 16
@@ -67,11 +82,7 @@
 
 // Builds a `gate_frame`. All is saved, so that a domain can be left without returning through it.
 .macro push_gate_frame
-    push rbp
-    .cfi_def_cfa_offset 16
-    .cfi_offset rbp, -16
-    mov rbp, rsp
-    .cfi_def_cfa_register rbp
+    push_frame
     push rbx
     push r12
     push r13
@@ -111,9 +122,8 @@
 .endm
 
 .macro pop_gate_frame
-    leave
-    .cfi_def_cfa rsp, 8
-    .irp register, rbp, rbx, r12, r13, r14, r15
+    pop_frame
+    .irp register, rbx, r12, r13, r14, r15
     .cfi_restore \register
     .endr
 .endm

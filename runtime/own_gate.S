@@ -39,11 +39,7 @@
 .endm
 
 function own_gate
-    push rbp
-    .cfi_def_cfa_offset 16
-    .cfi_offset rbp, -16
-    mov rbp, rsp
-    .cfi_def_cfa_register rbp
+    push_frame
     lea rsp, [VECTORS]
     and rsp, -16
     move_saved save
@@ -79,9 +75,7 @@ label own_return
     .endr
     movups xmm15, [VECTORS + 16 * 15]
     .cfi_remember_state
-    leave
-    .cfi_def_cfa rsp, 8
-    .cfi_restore rbp
+    pop_frame
     ret
     .cfi_restore_state
 

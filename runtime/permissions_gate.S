@@ -3,11 +3,7 @@
 
 // Holds the level in eax. Like `set_keys`, it clobbers only eax, ecx, edx and the flags.
 function hold_level
-    push rbp
-    .cfi_def_cfa_offset 16
-    .cfi_offset rbp, -16
-    mov rbp, rsp
-    .cfi_def_cfa_register rbp
+    push_frame
     and rsp, -16
     .irp register, rdi, rsi, r8, r9, r10, r11
     push \register
@@ -17,8 +13,6 @@ function hold_level
     .irp register, r11, r10, r9, r8, rsi, rdi
     pop \register
     .endr
-    leave
-    .cfi_def_cfa rsp, 8
-    .cfi_restore rbp
+    pop_frame
     ret
 end hold_level

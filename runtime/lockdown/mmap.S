@@ -13,11 +13,7 @@ function checked_mmap
     syscall
     ret
 .Lcode:
-    push rbp
-    .cfi_def_cfa_offset 16
-    .cfi_offset rbp, -16
-    mov rbp, rsp
-    .cfi_def_cfa_register rbp
+    push_frame
     and rsp, -16
     .irp register, rdi, rsi, rdx, r10, r8, r9
     push \register
@@ -27,7 +23,6 @@ function checked_mmap
     .irp register, r9, r8, r10, rdx, rsi, rdi
     pop \register
     .endr
-    leave
-    .cfi_def_cfa rsp, 8
+    pop_frame
     ret
 end checked_mmap

@@ -81,11 +81,7 @@ end sandbox_cross
 // Calls r11 on the other side, for the reason in r10d.
 function cross
     .cfi_personality 0x1b, sandbox_personality
-    push rbp
-    .cfi_def_cfa_offset 16
-    .cfi_offset rbp, -16
-    mov rbp, rsp
-    .cfi_def_cfa_register rbp
+    push_frame
     .irp register, rbx, r12, r13, r14, r15
     push \register
     .endr
