@@ -1,6 +1,7 @@
 // Reads the headers and notes of a loaded file.
 #include "headers.h"
 
+#include <stdio.h>
 #include <string.h>
 
 typedef bool note_test(const Elf64_Nhdr *header, void *data);
@@ -35,6 +36,22 @@ static bool is_parsed(const Elf64_Nhdr *header, void *data) {
 bool images_find_note(const struct dl_phdr_info *file, bool (*parse)(const char *, void *),
                       void *result) {
     return find_note(file, is_parsed, &(struct parsing){parse, result});
+}
+
+struct noted {
+    const char *format;
+    uintptr_t address;
+};
+
+static bool parse_address(const char *text, void *result) {
+    struct noted *noted = result;
+    return sscanf(text, noted->format, &noted->address) == 1;
+}
+
+const void *images_noted(const struct dl_phdr_info *file, const char *format) {
+    struct noted noted = {.format = format};
+    bool is_found = images_find_note(file, parse_address, &noted);
+    return is_found ? (const void *)(file->dlpi_addr + noted.address) : NULL;
 }
 
 static bool is_build_id(const Elf64_Nhdr *header, void *unused) {

@@ -117,7 +117,7 @@ JUMP(_longjmp)
 JUMP(siglongjmp)
 JUMP(__longjmp_chk) // NOLINT(bugprone-reserved-identifier): `longjmp` under _FORTIFY_SOURCE.
 
-void *find_unwinder(const char *name) {
+static void *find_unwinder(const char *name) {
     void *function = dlsym(RTLD_DEFAULT, name);
     void *library = function ? NULL : dlopen("libgcc_s.so.1", RTLD_NOW);
     if (library)
@@ -129,6 +129,16 @@ void *find_unwinder(const char *name) {
 
 void *find_resume(void) {
     return find_unwinder("_Unwind_Resume");
+}
+
+void rethrow(void *exception) {
+    ((void (*)(void *))find_unwinder("_Unwind_Resume_or_Rethrow"))(exception);
+    void (*begin_catch)(void *) = dlsym(RTLD_DEFAULT, "__cxa_begin_catch");
+    void (*terminate)(void) = dlsym(RTLD_DEFAULT, "_ZSt9terminatev");
+    if (begin_catch && terminate) {
+        begin_catch(exception);
+        terminate();
+    }
 }
 
 // The unwinder calls these when an exception or a cancelled thread reaches a gate. It is running on

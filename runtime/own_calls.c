@@ -2,7 +2,6 @@
 #include "own.h"
 #include "permissions.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <unwind.h>
@@ -46,15 +45,7 @@ _Unwind_Reason_Code closing_personality(int version, _Unwind_Action actions,
 }
 
 void throw_again(void *exception) {
-    void (*rethrow)(void *) = find_unwinder("_Unwind_Resume_or_Rethrow");
     rethrow(exception);
-    // Nothing catches it.
-    void (*begin_catch)(void *) = dlsym(RTLD_DEFAULT, "__cxa_begin_catch");
-    void (*terminate)(void) = dlsym(RTLD_DEFAULT, "_ZSt9terminatev");
-    if (begin_catch && terminate) {
-        begin_catch(exception);
-        terminate();
-    }
     abort();
 }
 

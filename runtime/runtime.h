@@ -168,10 +168,6 @@ void pages_unmap(void *start, size_t size);
 // start.c, and the steps that it takes.
 uintptr_t random_word(void);
 void images_start(void);
-struct dl_phdr_info;
-// Whether `parse` accepts the text of one of the file's version notes.
-bool images_find_note(const struct dl_phdr_info *file, bool (*parse)(const char *, void *),
-                      void *result);
 void images_lock_globals(void);
 // Connects the own files that `dlopen` has just loaded.
 void images_link_modules(void);
@@ -208,7 +204,9 @@ void thread_pages_after_fork(const bool *taken);
 // jumps.c
 struct jump;
 _Noreturn void jump_inside(const struct jump *jump);
-void *find_unwinder(const char *name);
+// Throws an exception again. If nothing catches it, this does what `throw` would, and returns only
+// in a process without C++'s library.
+void rethrow(void *exception);
 void *find_resume(void);
 
 // admission.c

@@ -1,4 +1,4 @@
-// The plan as the runtime reads it. `src/tables.rs` writes these structures.
+// The plan as the runtime reads it. `src/tables/` writes these structures.
 #pragma once
 
 #include <stdint.h>

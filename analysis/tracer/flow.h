@@ -80,6 +80,10 @@ static inline void flow_write_flags(struct thread *thread, const struct flow *fl
     *thread_flags(thread) ^= (*thread_flags(thread) ^ tags * EACH_FLAG) & flow->flags_written;
 }
 
+static inline bool jumps_through_slot(instr_t *instr) {
+    return instr_get_opcode(instr) == OP_jmp_ind && opnd_is_rel_addr(instr_get_target(instr));
+}
+
 // The list ends with 0.
 bool flow_is_one_of(int opcode, const int *list);
 

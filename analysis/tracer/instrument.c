@@ -195,10 +195,6 @@ static bool is_atomic(instr_t *instr) {
            (instr_get_opcode(instr) == OP_xchg && instr_writes_memory(instr));
 }
 
-static bool jumps_through_slot(instr_t *instr) {
-    return instr_get_opcode(instr) == OP_jmp_ind && opnd_is_rel_addr(instr_get_target(instr));
-}
-
 // The buffer can be replayed only between blocks, so whatever needs that starts a new one.
 static unsigned cut_block(void *context, instrlist_t *code) {
     unsigned count = 0;

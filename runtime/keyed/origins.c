@@ -1,10 +1,10 @@
 // Leads from checked code back to the instructions that it stands for, which the plan and people
 // know.
+#include "../headers.h"
 #include "../heap.h"
 #include "keyed.h"
 
 #include <link.h>
-#include <stdio.h>
 
 enum { MOST_FILES = 256, RECENT_BITS = 10 };
 
@@ -30,17 +30,12 @@ static unsigned file_count;
 // origin, and is checked before use, so threads need no lock.
 static uint32_t recent[1 << RECENT_BITS];
 
-static bool parse_note(const char *text, void *address) {
-    return sscanf(text, "harden-checks 1 at %lx", (uintptr_t *)address) == 1;
-}
-
 // A checked file is never unloaded.
 static int add_file(struct dl_phdr_info *file, size_t size, void *unused) {
     (void)size, (void)unused;
-    uintptr_t address;
-    if (file_count == MOST_FILES || !images_find_note(file, parse_note, &address))
+    const struct checked_image *image = images_noted(file, "harden-checks 1 at %lx");
+    if (!image || file_count == MOST_FILES)
         return 0;
-    const struct checked_image *image = (const void *)(file->dlpi_addr + address);
     for (unsigned i = 0; i < file_count; i++)
         if (files[i].image == image)
             return 0;

@@ -1,4 +1,5 @@
 // Connects masked files to the runtime, and tells them when the process has a second thread.
+#include "../headers.h"
 #include "../own.h"
 #include "host.h"
 
@@ -6,7 +7,6 @@
 #include <errno.h>
 #include <pthread.h>
 #include <sched.h>
-#include <stdio.h>
 #include <sys/mman.h>
 
 // A module that is not loaded yet is taken to have a function for every so many bytes.
@@ -86,14 +86,8 @@ static void after_fork_in_child(void) {
     mask_catch_up();
 }
 
-static bool parse_note(const char *text, void *address) {
-    return sscanf(text, MASK_NOTE_FORMAT, (uintptr_t *)address) == 1;
-}
-
 static const struct mask_image *image_of(const struct dl_phdr_info *file) {
-    uintptr_t address;
-    return images_find_note(file, parse_note, &address) ? (void *)(file->dlpi_addr + address)
-                                                        : NULL;
+    return images_noted(file, MASK_NOTE_FORMAT);
 }
 
 static void find_code(const struct dl_phdr_info *file, unsigned index) {

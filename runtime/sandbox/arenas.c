@@ -25,11 +25,11 @@ static struct arena *arenas[MOST_ARENAS];
 static unsigned arena_count;
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
-void arenas_lock(void) {
+static void arenas_lock(void) {
     pthread_mutex_lock(&mutex);
 }
 
-void arenas_unlock(void) {
+static void arenas_unlock(void) {
     pthread_mutex_unlock(&mutex);
 }
 

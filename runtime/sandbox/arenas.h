@@ -48,8 +48,6 @@ struct slab {
 
 struct slab *slab_make(struct arena *arena, size_t object_size);
 struct slab *slab_at(uintptr_t address);
-void arenas_lock(void);
-void arenas_unlock(void);
 
 // objects.c
 void objects_start(void);

@@ -4,7 +4,6 @@
 #include "arenas.h"
 #include "walk.h"
 
-#include <dlfcn.h>
 #include <unwind.h>
 
 __thread struct side side;
@@ -208,13 +207,6 @@ _Unwind_Reason_Code sandbox_personality(int version, _Unwind_Action actions,
 }
 
 _Noreturn void sandbox_throw(void *exception) {
-    ((void (*)(void *))find_unwinder("_Unwind_Resume_or_Rethrow"))(exception);
-    // Nothing catches it, so this does what `throw` would.
-    void (*begin_catch)(void *) = dlsym(RTLD_DEFAULT, "__cxa_begin_catch");
-    void (*terminate)(void) = dlsym(RTLD_DEFAULT, "_ZSt9terminatev");
-    if (begin_catch && terminate) {
-        begin_catch(exception);
-        terminate();
-    }
+    rethrow(exception);
     stop_running("an exception crossed the sandbox's gate, and nothing catches it");
 }

@@ -4,7 +4,6 @@
 
 #include <dlfcn.h>
 #include <link.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -53,16 +52,12 @@ static struct bytes extent_of(const struct dl_phdr_info *file) {
     return extent;
 }
 
-static bool parse_note(const char *text, void *address) {
-    return sscanf(text, SANDBOX_NOTE_FORMAT, (uintptr_t *)address) == 1;
-}
-
 static int inspect(struct dl_phdr_info *file, size_t size, void *tables) {
     (void)size;
-    uintptr_t address;
-    if (bytes_hold(extent_of(file), (uintptr_t)&sandbox) &&
-        images_find_note(file, parse_note, &address))
-        *(uintptr_t *)tables = file->dlpi_addr + address;
+    bool is_runtime = bytes_hold(extent_of(file), (uintptr_t)&sandbox);
+    const void *noted = is_runtime ? images_noted(file, SANDBOX_NOTE_FORMAT) : NULL;
+    if (noted)
+        *(uintptr_t *)tables = (uintptr_t)noted;
     for (const Elf64_Phdr *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum;
          part++)
         if (part->p_type == PT_GNU_STACK && part->p_flags & PF_X)

@@ -73,10 +73,6 @@ static void record_arguments(struct flow *flow, opnd_t *recorded, unsigned count
         recorded[flow->recorded++] = OPND_CREATE_MEMPTR(arguments[i], 0);
 }
 
-static bool jumps_through_slot(instr_t *instr) {
-    return instr_get_opcode(instr) == OP_jmp_ind && opnd_is_rel_addr(instr_get_target(instr));
-}
-
 static void refine_branch(instr_t *instr, struct flow *flow, opnd_t *recorded) {
     if (flow->kind == FLOW_RETURN) {
         recorded[flow->recorded++] = OPND_CREATE_MEMPTR(DR_REG_RAX, 0);
