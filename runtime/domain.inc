@@ -193,6 +193,8 @@
     .size \name, . - \name
 .endm
 
+    // The linker would otherwise name local symbols' file after the compiler's temporary one.
+    .file __BASE_FILE__
     .intel_syntax noprefix
     .section .note.GNU-stack, "", @progbits
     .text

@@ -32,3 +32,18 @@ pub fn library(parts: &[Part]) -> Result<&'static [u8], NoSuchBuild> {
         None => Err(NoSuchBuild(parts.to_vec())),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A plan's id covers the runtime, so such a name would make each build's outputs differ.
+    #[test]
+    fn no_build_names_a_temporary_file_of_the_compiler() {
+        let is_temporary =
+            |name: &&[u8]| matches!(name, [b'c', b'c', _, _, _, _, _, _, b'.', b'o']);
+        for library in LIBRARIES.into_iter().chain([crate::embedded::LIBRARY]) {
+            assert_eq!(library.split(|&byte| byte == 0).find(is_temporary), None);
+        }
+    }
+}
