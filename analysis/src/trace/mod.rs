@@ -4,6 +4,7 @@ mod cache;
 mod config;
 mod needs;
 mod records;
+mod rules;
 mod system;
 pub mod workload;
 mod workspace;

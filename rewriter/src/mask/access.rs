@@ -169,7 +169,7 @@ impl Emitter<'_> {
     }
 
     /// Whether a VEX instruction may stand in for this one as the writer of a register.
-    pub fn may_overwrite(&self, instruction: &Instruction, register: Register) -> bool {
+    fn may_overwrite(&self, instruction: &Instruction, register: Register) -> bool {
         let after = self.step().after;
         register.is_vector_register()
             && number(register) < 16

@@ -189,7 +189,7 @@ impl Emitter<'_> {
         Some(register)
     }
 
-    pub fn park(&mut self, register: u32, homes: u32) -> Option<()> {
+    fn park(&mut self, register: u32, homes: u32) -> Option<()> {
         let home = self.take_vector(homes)?;
         self.taken_vectors &= !(1 << home);
         self.borrowed.parked.push((register, home));

@@ -115,7 +115,7 @@ impl Step {
     }
 }
 
-pub fn is_write(access: OpAccess) -> bool {
+fn is_write(access: OpAccess) -> bool {
     matches!(
         access,
         OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite

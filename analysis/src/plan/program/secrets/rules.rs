@@ -68,7 +68,7 @@ pub fn is_in_library_heap(code: &Code, tree: &[Edge], calls: &[Place]) -> bool {
 
 impl Secrets {
     /// Where the stack cannot be walked, the rule ends, and so protects more.
-    pub fn add_rule(&mut self, target: &Target, code: &Code, mut secret: Secret) {
+    fn add_rule(&mut self, target: &Target, code: &Code, mut secret: Secret) {
         let rule = &mut secret.places;
         let stuck = rule
             .iter()
