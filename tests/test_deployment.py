@@ -203,6 +203,26 @@ class TestCache:
             profile.chmod(0o666)
         assert self.traces(harden, program, cache.parent)[0]
 
+    def test_old_leftovers_of_killed_runs_are_removed(self, harden, program, cache):
+        (cache / ".harden-killed/traces").mkdir(parents=True)
+        (cache / ".harden-stored").touch()
+        profiles = set(cache.glob("*.json"))
+        for path in cache.iterdir():
+            os.utime(path, (0, 0))
+        (cache / ".harden-active").mkdir()
+        assert self.traces(harden, program, cache.parent) == (False, "")
+        assert set(cache.iterdir()) == {*profiles, cache / ".harden-active"}
+
+    def test_it_is_found_without_home(self, call, folder, program, cache):
+        """As under systemd. Only the test's own processes see its list of users."""
+        private = ["unshare", "--map-root-user", "--mount"]
+        if subprocess.run([*private, "true"], capture_output=True).returncode != 0:
+            pytest.skip("this machine allows no private mounts")
+        cache.parent.rename(folder / ".cache")
+        (folder / "passwd").write_text(f"root:x:0:0::{folder}:/bin/sh\n")
+        steps = 'mount --bind passwd /etc/passwd && env -u HOME -u XDG_CACHE_HOME harden show "$0"'
+        assert call(*private, "sh", "-c", steps, program).stderr == ""
+
     @as_root
     def test_that_of_another_user_is_not_used(self, harden, program, cache):
         os.chown(cache, OTHER, OTHER)

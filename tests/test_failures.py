@@ -1,6 +1,7 @@
 """A kill, a full disk or a failing workload leaves a whole output, and no process."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,9 @@ from tests.support.programs import USES_OPENSSL, build, libraries_of
 
 # The first leaves the workload's session and loses its parent, as a daemon does.
 SLEEPERS = "(setsid sleep 100 & echo $! > ../pids); sleep 100 & echo $! >> ../pids"
+IGNORED_SIGNALS = "sed -n s/SigIgn://p /proc/self/status"
+# As on NFS. Three renames then move the earlier folder aside, the new one in, and the file in.
+NO_EXCHANGE = "renameat2:error=EINVAL"
 
 
 @pytest.fixture(scope="module")
@@ -51,14 +55,14 @@ def sleepers(place):
 def test_a_kill_during_a_workload(command, place, tmp_path, send):
     before = contents(place)
     workload = f"{SLEEPERS}; echo {{}} > ../launcher; touch ../ready; wait"
-    command += ["--secret=random", "--run", workload]
+    command += ["--secret=random", "--run", workload, "--report=report.json"]
     with subprocess.Popen(command, cwd=place, start_new_session=True) as process:
         wait_until((tmp_path / "ready").exists, "the workload")
         started = descendants(process.pid)
         send(process.pid, signal.SIGKILL)
     assert set(sleepers(place)) < set(started)
     wait_until(lambda: not any(map(is_alive, started)), "the workload's processes to end")
-    assert contents(place) == before
+    assert contents(place) == before and len(os.listdir(place)) == 2
     scratch = Path((tmp_path / "launcher").read_text()).parents[1]
     assert scratch.name.startswith(".harden-")
     shutil.rmtree(scratch)
@@ -66,26 +70,68 @@ def test_a_kill_during_a_workload(command, place, tmp_path, send):
 
 def test_a_failing_workload(command, place):
     before = contents(place)
-    command += ["--secret=random", "--run", f"{SLEEPERS}; false {{}}"]
+    command += [
+        "--secret=random",
+        "--run",
+        f"{SLEEPERS}; {IGNORED_SIGNALS} > ../ignored; false {{}}",
+    ]
     result = subprocess.run(command, cwd=place, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 2 and "the workload failed" in result.stderr
+    assert not int((place.parent / "ignored").read_text(), 16) >> (signal.SIGXFSZ - 1) & 1
     assert [is_alive(pid) for pid in sleepers(place)] == [False, False]
     assert contents(place) == before and len(os.listdir(place)) == 2
 
 
-@pytest.mark.parametrize(
-    "fault",
-    ["fsync:signal=KILL:when=3", "rename:signal=KILL", "rename:error=ENOSPC"],
-    ids=["kill-while-writing", "kill-between-folder-and-file", "error-between-folder-and-file"],
-)
-def test_a_fault_while_the_output_is_replaced(command, place, fault):
-    before = contents(place)
-    strace = ["strace", "--trace=fsync,rename,renameat2", f"--inject={fault}"]
+def with_faults(command, place, *faults):
+    strace = ["strace", "--trace=fsync,rename,renameat2", *(f"--inject={each}" for each in faults)]
     # The pipes close only when the last of harden's processes has ended.
-    result = subprocess.run([*strace, *command], cwd=place, capture_output=True, timeout=TIMEOUT)
-    assert result.returncode == (-signal.SIGKILL if "KILL" in fault else 2), result.stderr
-    assert (b"RENAME_EXCHANGE) = 0" in result.stderr) == fault.startswith("rename")
-    assert contents(place) == before
+    return subprocess.run(
+        [*strace, *command], cwd=place, capture_output=True, text=True, timeout=TIMEOUT
+    )
+
+
+FAULTS = {
+    "kill-while-writing": (0, "fsync:signal=KILL:when=3"),
+    "kill-between-folder-and-file": (1, "rename:signal=KILL"),
+    "error-between-folder-and-file": (1, "rename:error=ENOSPC"),
+    "no-exchange-kill-between-folders": (1, NO_EXCHANGE, "rename:signal=KILL:when=2"),
+    "no-exchange-kill-before-file": (2, NO_EXCHANGE, "rename:signal=KILL:when=3"),
+    "no-exchange-error-before-file": (4, NO_EXCHANGE, "rename:error=ENOSPC:when=3"),
+}
+
+
+@pytest.mark.parametrize("case", FAULTS)
+def test_a_fault_while_the_output_is_replaced(command, place, case):
+    before = contents(place)
+    fewest_renames, *faults = FAULTS[case]
+    result = with_faults(command, place, *faults)
+    assert result.returncode == (-signal.SIGKILL if "kill" in case else 2), result.stderr
+    assert len(re.findall(r"(?m)^rename.* = 0$", result.stderr)) >= fewest_renames
+    assert contents(place) == before and len(os.listdir(place)) == 2
+
+
+def test_libraries_that_cannot_be_put_back_are_kept(command, place):
+    manifest = (place / "program.libs/harden.json").read_bytes()
+    result = with_faults(command, place, NO_EXCHANGE, "rename:error=EIO:when=2+")
+    (kept,) = place.glob(".harden-*/*.old/harden.json")
+    assert result.returncode == 2 and f"{kept.parents[1].name}; harden again" in result.stderr
+    assert kept.read_bytes() == manifest
+
+
+def test_a_run_that_overtakes_a_slow_one(harden, command, programs, place):
+    """The slow one is stopped while it writes, and must not hold the lock on the folder then."""
+    strace = ["strace", "--trace=fsync", "--inject=fsync:signal=STOP:when=1"]
+    with subprocess.Popen([*strace, *command], cwd=place, stderr=subprocess.PIPE) as slow:
+        assert any(b"stopped by SIGSTOP" in line for line in slow.stderr)
+        try:
+            run("flock", "--nonblock", place, "true")
+            run(harden, programs[0], "-o", "program", cwd=place)
+        finally:
+            os.kill(*processes.children(slow.pid), signal.SIGCONT)
+        slow.communicate(timeout=TIMEOUT)
+    assert slow.returncode == 0 and len(os.listdir(place)) == 2
+    assert str(programs[1]).encode() in contents(place)["harden.json"]
+    run(harden, "verify", "program", cwd=place)
 
 
 @pytest.mark.parametrize("options", [[], ["--report=small/report.json"]], ids=["output", "report"])

@@ -28,20 +28,30 @@ extern "C" fn note(signal: c_int) {
     }
 }
 
+/// A workload would inherit `SIG_IGN`, but does not inherit a handler.
+extern "C" fn ignore(_: c_int) {}
+
 fn catch_signals() -> io::Result<()> {
     let (mut reader, writer) = io::pipe()?;
     WAKE.store(writer.into_raw_fd(), SeqCst);
     thread::Builder::new().spawn(move || {
-        reader.read_exact(&mut [0]).ok();
-        yield_if_interrupted();
+        // A fork has the handler and the pipe too, so a byte may be none of our business.
+        while reader.read_exact(&mut [0]).is_ok() {
+            yield_if_interrupted();
+        }
     })?;
-    // SAFETY: this installs no handler. A write past the file size limit now fails like any other.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
-        // SAFETY: `note` does only what a handler may.
+    let handlers: [(_, extern "C" fn(c_int)); 4] = [
+        (libc::SIGINT, note),
+        (libc::SIGTERM, note),
+        (libc::SIGHUP, note),
+        // A write past the file size limit then fails like any other.
+        (libc::SIGXFSZ, ignore),
+    ];
+    for (signal, handler) in handlers {
+        // SAFETY: each does only what a handler may.
         unsafe {
             // What `nohup` or a shell has set to be ignored stays so.
-            if libc::signal(signal, note as *const () as libc::sighandler_t) == libc::SIG_IGN {
+            if libc::signal(signal, handler as *const () as libc::sighandler_t) == libc::SIG_IGN {
                 libc::signal(signal, libc::SIG_IGN);
             }
         }
@@ -49,8 +59,8 @@ fn catch_signals() -> io::Result<()> {
     Ok(())
 }
 
-/// After a signal, tidies up and ends the process. Call it before reporting an error: Ctrl-C also
-/// reaches the tracers, and their failure is no news.
+/// After a signal, tidies up and ends the process. Call it before exiting, and before reporting an
+/// error: Ctrl-C also reaches the tracers, and their failure is no news.
 pub fn yield_if_interrupted() {
     let signal = RECEIVED.load(SeqCst);
     if signal == 0 {

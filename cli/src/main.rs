@@ -24,6 +24,7 @@ mod scan;
 mod sdk;
 mod show;
 mod standby;
+mod swap;
 mod trace;
 mod unbundled;
 mod verify;
@@ -111,8 +112,8 @@ fn main() -> ExitCode {
             "give either INPUT -o OUTPUT or a command; see `harden --help`"
         )),
     };
+    interrupt::yield_if_interrupted();
     result.unwrap_or_else(|error| {
-        interrupt::yield_if_interrupted();
         progress.fail(&format!("{error:#}"));
         ExitCode::from(2)
     })

@@ -102,7 +102,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     // A disk that has no room for the report must leave the earlier output too.
     let report_file = report_file.map(|file| file.stage(&report)).transpose()?;
     let withheld = destination.publish(&outputs, &report)?;
-    report_file.map(ReportFile::place).transpose()?;
+    report_file.map(|staged| staged.place()).transpose()?;
 
     progress.finish();
     let warnings = withheld.into_iter().chain(report.warning_lines());

@@ -13,7 +13,7 @@ use harden_analysis::linked::is_static;
 use harden_analysis::shown;
 use harden_elf::Image;
 use harden_rewriter::domain::Output;
-use rustix::fs::{CWD, FlockOperation, RenameFlags, flock, renameat_with};
+use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use crate::analyse::Analysis;
@@ -21,8 +21,12 @@ use crate::interrupt;
 use crate::privileges::Privileges;
 use crate::report::{MANIFEST, Report};
 use crate::standby::with_repair;
+use crate::swap::Swap;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// The names of the output and of its folder while they are staged.
+const MAIN: &str = "main";
+const LIBRARIES: &str = "libs";
 
 pub struct Destination {
     output: PathBuf,
@@ -79,23 +83,6 @@ pub fn staging_folder(parent: &Path, output: &Path) -> Result<tempfile::TempDir>
     })
 }
 
-/// Afterwards each path holds what the other held, which for `placed` may be nothing.
-pub fn exchange(staged: &Path, placed: &Path) -> io::Result<()> {
-    if !placed.exists() {
-        return fs::rename(staged, placed);
-    }
-    if !staged.exists() {
-        return fs::rename(placed, staged);
-    }
-    renameat_with(CWD, staged, CWD, placed, RenameFlags::EXCHANGE).or_else(|_| {
-        // Some network file systems cannot exchange.
-        let aside = staged.with_extension("old");
-        fs::rename(placed, &aside)?;
-        fs::rename(staged, placed).or_else(|error| fs::rename(&aside, placed).and(Err(error)))?;
-        fs::rename(aside, staged)
-    })
-}
-
 fn check_libs_path(path: &Path) -> Result<String> {
     let plain: PathBuf = path.components().collect();
     let text = (plain.to_str()).filter(|text| !text.contains('$'));
@@ -107,6 +94,29 @@ fn check_libs_path(path: &Path) -> Result<String> {
             shown(path)
         )
     })
+}
+
+/// Two runs for one output must not mix their files. The lock is the folder's, so that it leaves no
+/// file; since anything may hold or refuse it, the wait is bounded.
+fn wait_for_other_runs(parent: &File) {
+    let deadline = Instant::now() + LONGEST_WAIT;
+    while flock(parent, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
+        && Instant::now() < deadline
+    {
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// No system call replaces two names, so the folder goes back unless the file has followed it.
+fn settle(staging: &Path, swap: &Swap) -> io::Result<()> {
+    let main = staging.join(MAIN);
+    if main.try_exists()? {
+        swap.undo()?;
+        // It goes first, so that a second attempt undoes nothing in a half-removed folder.
+        fs::remove_file(main)?;
+    }
+    fs::remove_dir_all(staging).ok();
+    Ok(())
 }
 
 impl Destination {
@@ -136,7 +146,8 @@ impl Destination {
         };
         destination.spare(input)?;
         destination.staging_folder()?;
-        let _turn = destination.wait_for_other_runs();
+        let parent = File::open(&destination.parent).ok();
+        parent.iter().for_each(wait_for_other_runs);
         destination.check_folder()?;
         Ok(destination)
     }
@@ -191,69 +202,68 @@ impl Destination {
         Ok(())
     }
 
-    /// Two runs for one output must not mix their files. The lock is the folder's, so that it leaves
-    /// no file; since anything may hold or refuse it, the wait is bounded.
-    fn wait_for_other_runs(&self) -> Option<File> {
-        let parent = File::open(&self.parent).ok()?;
-        let deadline = Instant::now() + LONGEST_WAIT;
-        while flock(&parent, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
-            && Instant::now() < deadline
-        {
-            thread::sleep(Duration::from_millis(10));
-        }
-        Some(parent)
-    }
-
     fn staging_folder(&self) -> Result<tempfile::TempDir> {
         staging_folder(&self.parent, &self.output)
     }
 
-    /// No system call replaces two names, so the folder goes back unless the file follows it.
-    fn place(&self, main: &Path, libraries: &Path) -> io::Result<()> {
-        let (folder, new) = (self.folder(), identity(libraries));
-        let both = || exchange(libraries, &folder).and_then(|()| fs::rename(main, &self.output));
-        with_repair(both, || {
-            if main.exists() && identity(&folder) == new {
-                exchange(libraries, &folder).ok();
+    fn unwritable(&self) -> String {
+        let at = shown(&self.output);
+        format!("{at}: cannot be written; check the free space and the permissions")
+    }
+
+    fn stage(&self, staging: &Path, outputs: &[Output], report: &Report) -> Result<Option<String>> {
+        let (main, libraries) = (staging.join(MAIN), staging.join(LIBRARIES));
+        fs::set_permissions(&libraries, Permissions::from_mode(0o755))?;
+        let manifest = serde_json::to_vec(report)?;
+        write_file(&libraries.join(MANIFEST), &manifest, 0o644)?;
+        for output in outputs {
+            match &output.name {
+                Some(name) => write_file(&libraries.join(name), &output.bytes, 0o644)?,
+                None => write_file(&main, &output.bytes, 0o600)?,
             }
-        })
+        }
+        File::open(&libraries)?.sync_all()?;
+        let libs_path = self.libs_path.as_ref().map(Path::new);
+        let withheld = self.privileges.grant(&main, libs_path)?;
+        let at = shown(&self.output);
+        Ok(withheld.map(|cause| format!("{at}: lacks the input's privileges, because {cause}")))
     }
 
     /// Returns a warning if the output lacks privileges of the input.
     pub fn publish(&self, outputs: &[Output], report: &Report) -> Result<Option<String>> {
-        let _turn = self.wait_for_other_runs();
-        // Someone may have put a file there during the trace.
-        self.check_folder()?;
-        let staging = self.staging_folder()?;
-        let (main, libraries) = (staging.path().join("main"), staging.path().join("libs"));
-        let steps =
-            || -> io::Result<Option<String>> {
-                // From the start: tidying up midway could take files out of the folder that is placed.
-                let _uninterrupted = interrupt::hold_off();
-                fs::create_dir(&libraries)?;
-                fs::set_permissions(&libraries, Permissions::from_mode(0o755))?;
-                write_file(
-                    &libraries.join(MANIFEST),
-                    &serde_json::to_vec(report)?,
-                    0o644,
-                )?;
-                for output in outputs {
-                    match &output.name {
-                        Some(name) => write_file(&libraries.join(name), &output.bytes, 0o644)?,
-                        None => write_file(&main, &output.bytes, 0o600)?,
-                    }
-                }
-                File::open(&libraries)?.sync_all()?;
-                let libs_path = self.libs_path.as_ref().map(Path::new);
-                let withheld = self.privileges.grant(&main, libs_path)?;
-                self.place(&main, &libraries)?;
-                let at = shown(&self.output);
-                Ok(withheld
-                    .map(|cause| format!("{at}: lacks the input's privileges, because {cause}")))
-            };
-        steps().with_context(|| {
-            let at = shown(&self.output);
-            format!("{at}: cannot be written; check the free space and the permissions")
-        })
+        let mut temporary = self.staging_folder()?;
+        let staging = temporary.path().to_owned();
+        let (libraries, folder) = (staging.join(LIBRARIES), self.folder());
+        // From the start: tidying up midway could take files out of the folder that is placed.
+        let mut to_tidy = interrupt::hold_off();
+        let swap = fs::create_dir(&libraries).and_then(|()| Swap::new(&libraries, &folder));
+        let swap = swap.with_context(|| self.unwritable())?;
+        // Opened before the fork, so that the lock lasts until a repair is done.
+        let parent = File::open(&self.parent).ok();
+        let steps = || {
+            let withheld = self.stage(&staging, outputs, report);
+            let withheld = withheld.with_context(|| self.unwritable())?;
+            // Only now, so that no run waits for another's slow disk.
+            parent.iter().for_each(wait_for_other_runs);
+            // Someone may have put a file there during the trace.
+            self.check_folder()?;
+            (swap.apply())
+                .and_then(|()| fs::rename(staging.join(MAIN), &self.output))
+                .with_context(|| self.unwritable())?;
+            Ok(withheld)
+        };
+        let (result, settled) =
+            with_repair(steps, || settle(&staging, &swap)).with_context(|| self.unwritable())?;
+        if let (Err(error), Err(_)) = (&result, settled) {
+            // It may hold the only copy of the earlier libraries.
+            temporary.disable_cleanup(true);
+            to_tidy.retain(|path| *path != staging);
+            bail!(
+                "{error:#}. The earlier {} could not be put back, and is kept in {}; harden again",
+                shown(&folder),
+                shown(&staging)
+            );
+        }
+        result
     }
 }

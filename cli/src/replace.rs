@@ -1,7 +1,7 @@
 //! Puts one file in place whole, with its input's mode, or leaves what was there.
 
-use std::fs::{self, Metadata};
-use std::io;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +15,6 @@ pub struct Replacement<'a> {
     output: &'a Path,
     folder: &'a Path,
     input: Metadata,
-    staging: tempfile::TempDir,
 }
 
 impl<'a> Replacement<'a> {
@@ -28,26 +27,23 @@ impl<'a> Replacement<'a> {
         );
         name_of_output(output)?;
         let folder = folder_of(output);
+        // Only a trial: a kill during the slow work would leave it behind.
+        staging_folder(folder, output)?;
         Ok(Self {
             output,
             folder,
             input: fs::metadata(input).with_context(|| shown(input))?,
-            staging: staging_folder(folder, output)?,
         })
     }
 
     /// The output is no program, but a file that anyone may read if the umask allows.
     pub fn write_data(self, bytes: &[u8]) -> Result<()> {
-        let staged = self.staging.path().join("output");
-        let _uninterrupted = interrupt::hold_off();
-        fs::write(&staged, bytes)
-            .and_then(|()| fs::rename(&staged, self.output))
-            .with_context(|| self.unwritable())
-    }
-
-    fn unwritable(&self) -> String {
-        let at = shown(self.output);
-        format!("{at}: cannot be written; check the free space and the permissions")
+        self.put(|staged| {
+            let mut file = File::create_new(staged)?;
+            file.write_all(bytes)?;
+            // A network file system tells of a full disk only now.
+            file.sync_all()
+        })
     }
 
     pub fn is_in(&self, folder: &Path) -> bool {
@@ -56,14 +52,21 @@ impl<'a> Replacement<'a> {
 
     /// Returns whether a set-ID bit was left out.
     pub fn write(self, bytes: &[u8]) -> Result<bool> {
-        let staged = self.staging.path().join("output");
-        let steps = || -> io::Result<bool> {
-            let _uninterrupted = interrupt::hold_off();
-            write_file(&staged, bytes, 0o600)?;
-            let lacks_bit = copy_mode(&self.input, &staged)?;
-            fs::rename(&staged, self.output)?;
-            Ok(lacks_bit)
-        };
-        steps().with_context(|| self.unwritable())
+        self.put(|staged| {
+            write_file(staged, bytes, 0o600)?;
+            copy_mode(&self.input, staged)
+        })
+    }
+
+    fn put<T>(&self, write: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
+        let staging = staging_folder(self.folder, self.output)?;
+        let staged = staging.path().join("output");
+        let _uninterrupted = interrupt::hold_off();
+        write(&staged)
+            .and_then(|result| fs::rename(&staged, self.output).and(Ok(result)))
+            .with_context(|| {
+                let at = shown(self.output);
+                format!("{at}: cannot be written; check the free space and the permissions")
+            })
     }
 }

@@ -13,7 +13,8 @@ use serde_json::json;
 
 use crate::interrupt;
 use crate::output::{self, Format};
-use crate::publish::{exchange, folder_of, write_file};
+use crate::publish::{folder_of, write_file};
+use crate::swap::Swap;
 
 const FOLDERS: [&str; 4] = ["", "include", "lib", "lib/pkgconfig"];
 const FILES: [(&str, &[u8]); 4] = [
@@ -60,7 +61,8 @@ fn write(prefix: &Path) -> io::Result<()> {
         write_file(&staged.join(name), bytes, 0o644)?;
     }
     symlink("libharden.so.1", staged.join(LINK))?;
-    exchange(&staged, prefix)
+    let swap = Swap::new(&staged, prefix)?;
+    swap.apply().or_else(|error| swap.undo().and(Err(error)))
 }
 
 pub fn run(args: &Args, format: Format) -> Result<ExitCode> {

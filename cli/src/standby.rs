@@ -5,7 +5,7 @@ use std::ptr;
 
 /// Runs `step`, and then `repair` even if harden is killed meanwhile. `repair` may run twice, and
 /// may take no lock, since it can run in a fork that has none of the other threads.
-pub fn with_repair<T>(step: impl FnOnce() -> io::Result<T>, repair: impl Fn()) -> io::Result<T> {
+pub fn with_repair<T, R>(step: impl FnOnce() -> T, repair: impl Fn() -> R) -> io::Result<(T, R)> {
     let (mut reader, writer) = io::pipe()?;
     // SAFETY: the child only reads, runs `repair` and exits; glibc's `malloc` works in a fork.
     let child = unsafe { libc::fork() };
@@ -21,12 +21,11 @@ pub fn with_repair<T>(step: impl FnOnce() -> io::Result<T>, repair: impl Fn()) -
     }
     // SAFETY: this call touches no memory. A kill of harden's whole group now spares the child.
     unsafe { libc::setpgid(child, child) };
-    let result = step();
-    repair();
+    let results = (step(), repair());
     // SAFETY: neither call touches memory, and the child's id is ours until it is waited for.
     unsafe {
         libc::kill(child, libc::SIGKILL);
         libc::waitpid(child, ptr::null_mut(), 0);
     }
-    result
+    Ok(results)
 }

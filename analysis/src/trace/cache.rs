@@ -5,13 +5,16 @@ use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-
-use tempfile::NamedTempFile;
+use std::time::Duration;
 
 use super::{traced_images, workspace};
 use crate::{Profile, Target, digest, shown};
 
 const WRITABLE_BY_OTHERS: u32 = 0o022;
+/// How the names of harden's temporary files and folders start.
+const TEMPORARY: &str = ".harden-";
+/// No trace takes this long. A lock would not show a run on another machine that shares the folder.
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub struct Cache {
     folder: PathBuf,
@@ -37,17 +40,27 @@ fn read_private(path: &Path) -> Option<Vec<u8>> {
     (is_private && file.read_to_end(&mut bytes).is_ok()).then_some(bytes)
 }
 
+/// A killed run leaves its traces, which nobody would look for in a hidden folder.
+fn remove_leftovers(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if entry.file_name().to_string_lossy().starts_with(TEMPORARY)
+            && age().is_some_and(|age| age > ABANDONED_AFTER)
+        {
+            let path = entry.path();
+            (fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path))).ok();
+        }
+    }
+}
+
 impl Cache {
     /// Creates `harden` in the user's cache folder.
     pub fn open() -> io::Result<Self> {
-        let absolute = |name| {
-            env::var_os(name)
-                .map(PathBuf::from)
-                .filter(|p| p.is_absolute())
-        };
-        let folder = absolute("XDG_CACHE_HOME")
-            .or_else(|| Some(absolute("HOME")?.join(".cache")))
-            .ok_or_else(|| io::Error::other("neither XDG_CACHE_HOME nor HOME is set"))?
+        let absolute = |path: Option<PathBuf>| path.filter(|path| path.is_absolute());
+        // A service, such as apt's timer, has no HOME. `home_dir` then asks the user database.
+        let folder = absolute(env::var_os("XDG_CACHE_HOME").map(PathBuf::from))
+            .or_else(|| Some(absolute(env::home_dir())?.join(".cache")))
+            .ok_or_else(|| io::Error::other("the user has no home folder"))?
             .join("harden");
         DirBuilder::new()
             .recursive(true)
@@ -61,6 +74,7 @@ impl Cache {
         if found.mode() & WRITABLE_BY_OTHERS != 0 {
             fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
         }
+        remove_leftovers(&folder);
         Ok(Self { folder })
     }
 
@@ -87,7 +101,7 @@ impl Cache {
     }
 
     pub fn store(&self, target: &Target, profile: &Profile) -> io::Result<()> {
-        let mut file = NamedTempFile::new_in(&self.folder)?;
+        let mut file = tempfile::NamedTempFile::with_prefix_in(TEMPORARY, &self.folder)?;
         file.write_all(&profile.to_json())?;
         file.persist(self.path(target))?;
         Ok(())

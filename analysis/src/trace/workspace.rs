@@ -30,9 +30,10 @@ impl<'a> Workspace<'a> {
             target,
             folder: folder.canonicalize()?,
         };
-        workspace
-            .fill()
-            .with_context(|| format!("{}: cannot set up the tracer", shown(folder)))?;
+        workspace.fill().with_context(|| {
+            let at = shown(folder);
+            format!("{at}: cannot set up the tracer; set XDG_CACHE_HOME to a folder with room")
+        })?;
         Ok(workspace)
     }
 

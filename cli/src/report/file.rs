@@ -11,10 +11,17 @@ use super::Report;
 use crate::interrupt;
 use crate::publish::{folder_of, is_same_file, write_file};
 
+const STAGED: &str = "report";
+
 pub struct ReportFile {
     path: PathBuf,
     is_html: bool,
-    staging: TempDir,
+}
+
+/// A report that nobody sees yet.
+pub struct Staged {
+    file: ReportFile,
+    folder: TempDir,
 }
 
 impl ReportFile {
@@ -34,39 +41,46 @@ impl ReportFile {
                 && !in_use.any(|other| other == path || is_same_file(other, path)),
             "{at}: is in use for something else; choose another name for --report"
         );
-        let staging = interrupt::temporary_folder(folder_of(path));
-        Ok(Self {
+        let file = Self {
             path: path.to_owned(),
             is_html,
-            staging: staging.map_err(|error| {
-                let cause = error.kind();
-                anyhow!("{at}: cannot be written ({cause}); name a file in a writable folder for --report")
-            })?,
+        };
+        // Only a trial: a kill during the slow work would leave it behind.
+        file.staging_folder()?;
+        Ok(file)
+    }
+
+    fn staging_folder(&self) -> Result<TempDir> {
+        interrupt::temporary_folder(folder_of(&self.path)).map_err(|error| {
+            let (at, cause) = (shown(&self.path), error.kind());
+            anyhow!(
+                "{at}: cannot be written ({cause}); name a file in a writable folder for --report"
+            )
         })
     }
 
-    /// Writes the report where nobody sees it yet.
-    pub fn stage(self, report: &Report) -> Result<Self> {
+    pub fn stage(self, report: &Report) -> Result<Staged> {
         let text = match self.is_html {
             true => report.to_html()?,
             false => serde_json::to_string_pretty(report)? + "\n",
         };
+        let folder = self.staging_folder()?;
         let _uninterrupted = interrupt::hold_off();
-        write_file(&self.staged(), text.as_bytes(), 0o644).with_context(|| self.unwritable())?;
-        Ok(self)
-    }
-
-    pub fn place(self) -> Result<()> {
-        let _uninterrupted = interrupt::hold_off();
-        fs::rename(self.staged(), &self.path).with_context(|| self.unwritable())
-    }
-
-    fn staged(&self) -> PathBuf {
-        self.staging.path().join("report")
+        write_file(&folder.path().join(STAGED), text.as_bytes(), 0o644)
+            .with_context(|| self.unwritable())?;
+        Ok(Staged { file: self, folder })
     }
 
     fn unwritable(&self) -> String {
         let at = shown(&self.path);
         format!("{at}: cannot be written; check the free space")
+    }
+}
+
+impl Staged {
+    pub fn place(self) -> Result<()> {
+        let _uninterrupted = interrupt::hold_off();
+        fs::rename(self.folder.path().join(STAGED), &self.file.path)
+            .with_context(|| self.file.unwritable())
     }
 }
