@@ -7,7 +7,7 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/sbin:/sbin
 SOURCES = git ls-files --cached --others --exclude-standard
 DYNAMORIO = $(or $(HARDEN_DYNAMORIO),target/release/dynamorio)
 
-.PHONY: build test lint demo bench wheel notices
+.PHONY: build test lint demo bench soak-nginx soak-apache wheel notices
 # Two targets would compete for apt's lock.
 .NOTPARALLEL:
 
@@ -43,6 +43,11 @@ demo: build
 bench: build
 	@$(SETUP) demo bench test python
 	$(PYTHON) -m bench
+
+# SOAK holds options, for harden too: make soak-nginx SOAK='--lockdown --handshakes 10000'
+soak-nginx soak-apache: soak-%: build
+	@$(SETUP) demo bench
+	python3 -m bench.soak $* $(SOAK)
 
 wheel:
 	@$(SETUP) build python

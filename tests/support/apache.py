@@ -34,6 +34,7 @@ User #65534
 Group #65534
 StartServers 1
 ServerLimit 4
+ThreadLimit {threads}
 ThreadsPerChild {threads}
 MaxRequestWorkers {threads}
 AsyncRequestWorkerFactor 16
@@ -65,18 +66,26 @@ class Apache:
     In `sites`, `${front}` and `${back}` stand for two free loopback addresses.
     """
 
-    def __init__(self, binary: Path, root: Path, sites: str, modules: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        binary: Path,
+        root: Path,
+        sites: str,
+        modules: Sequence[str] = (),
+        threads: int = THREADS,
+    ) -> None:
         self.binary = binary.absolute()
         self.root = root.absolute()
         self.port, self.back_port = processes.free_ports(2)
         self._sites = sites
+        self._threads = threads
         self._modules = ["mpm_event", "authz_core", "dir", "ssl", *modules]
 
     def _configure(self, sites: str) -> None:
         load = (f"LoadModule {name}_module {MODULES}/mod_{name}.so" for name in self._modules)
         config = CONFIG.format(
             modules="\n".join(load),
-            threads=THREADS,
+            threads=self._threads,
             html=self.html,
             port=self.port,
             back_port=self.back_port,
@@ -154,7 +163,7 @@ class Apache:
             self.check()
             children = self.children
             counts = [int(processes.status(pid, "Threads") or 0) for pid in children]
-            return old.isdisjoint(children) and any(count > THREADS + 1 for count in counts)
+            return old.isdisjoint(children) and any(count > self._threads + 1 for count in counts)
 
         wait_until(ready, "Apache's child", interval=0.02)
 

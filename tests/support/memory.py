@@ -29,10 +29,13 @@ class Mapping:
     resident: int
     key: int
     closed: bool
+    shared: bool
+    # Each resident page is divided among all that map it.
+    proportional: int
 
 
 def mappings(pid: int) -> list[Mapping]:
-    entry = r"^(\w+)-(\w+) (...). \S+ \S+ \d+ *([^\n]*)$.*?^Rss: +(\d+).*?"
+    entry = r"^(\w+)-(\w+) (...)(.) \S+ \S+ \d+ *([^\n]*)$.*?^Rss: +(\d+).*?^Pss: +(\d+).*?"
     # A machine without keys leaves out their line.
     entry += r"^(?:ProtectionKey: +(\d+)|VmFlags)"
     found = re.findall(entry, proc_file(pid, "smaps"), re.M | re.S)
@@ -45,8 +48,10 @@ def mappings(pid: int) -> list[Mapping]:
             int(rss) << 10,
             int(key or 0),
             access == "---",
+            sharing == "s",
+            int(pss) << 10,
         )
-        for start, end, access, name, rss, key in found
+        for start, end, access, sharing, name, rss, pss, key in found
     ]
 
 

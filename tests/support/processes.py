@@ -103,6 +103,15 @@ def threads(pid: int) -> list[int]:
     return [int(entry.name) for entry in Path(f"/proc/{pid}/task").glob("*")]
 
 
+def _parent_of(pid: int) -> int | None:
+    # Far cheaper than `status`, and waits call this for every process. The name may hold any byte.
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+            return int(stat.read(256).rpartition(b")")[2].split()[1])
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
 def children(parent: int) -> list[int]:
     pids = (int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit())
-    return sorted(pid for pid in pids if status(pid, "PPid") == str(parent))
+    return sorted(pid for pid in pids if _parent_of(pid) == parent)
