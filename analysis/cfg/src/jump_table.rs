@@ -20,7 +20,7 @@ use crate::{Exit, JumpTable};
 const REACH: u64 = 96;
 
 impl Explorer<'_> {
-    /// `references` holds every address that code names, sorted: a table ends at the next one.
+    /// `references` holds every address that code names, sorted: a table mostly ends at the next.
     pub fn resolve_table(&self, jump_at: u64, references: &[u64]) -> Option<JumpTable> {
         let home = self.home_of(jump_at);
         let lead_in =
@@ -146,6 +146,20 @@ impl Explorer<'_> {
         };
         let mut targets: Vec<u64> = (0..count).map_while(entry).take_while(is_case).collect();
         let is_local = |target: &u64| home.contains(target) && *target != home.start;
+        // An address inside the table may be named too, as the base of `array[index - 5]`.
+        if targets.len() as u64 == room {
+            let is_own = |target: &u64| is_local(target) || targets.contains(target);
+            let rest = |end| (room..end).map_while(entry).take_while(is_case);
+            let mut rest = match bound {
+                Some(bound) => Vec::from_iter(rest(bound)),
+                None if size == 8 => Vec::from_iter(rest(u64::MAX).take_while(is_own)),
+                None => Vec::new(),
+            };
+            let is_whole = bound.is_none_or(|bound| room + rest.len() as u64 == bound);
+            if is_whole && rest.iter().any(is_own) {
+                targets.append(&mut rest);
+            }
+        }
         if let Some(bound) = bound
             .map(|bound| bound as usize)
             .filter(|&bound| bound < targets.len())

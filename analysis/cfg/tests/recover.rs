@@ -106,6 +106,19 @@ fn tables_are_resolved_and_labels_are_not_callable() {
 }
 
 #[test]
+fn an_address_inside_a_table_does_not_end_it() {
+    for flags in [&[][..], &["-fno-pie", "-no-pie"]] {
+        let fixture = Fixture::build(flags);
+        for name in ["switches_on_offsets", "switches_on_addresses"] {
+            let function = fixture.cfg.function_at(fixture.at(name)).unwrap();
+            let mut tables = fixture.cfg.jump_tables().iter();
+            let table = tables.find(|table| function.contains(table.jump_at));
+            assert_eq!(table.map(|t| t.targets.len()), Some(4), "{name} {flags:?}");
+        }
+    }
+}
+
+#[test]
 fn cold_parts_and_the_entry_point_are_not_callable() {
     let fixture = Fixture::build(&[]);
     for name in ["split.cold", "_start"] {
