@@ -151,10 +151,15 @@ impl Cfg {
         &self.data_in_code
     }
 
+    /// The first of those that ends after `address`.
+    pub fn data_in_code_after(&self, address: Vaddr) -> Option<&Range<Vaddr>> {
+        let data = &self.data_in_code;
+        data.get(data.partition_point(|range| range.end <= address))
+    }
+
     /// Whether this byte is alignment filler in an executable section, which no known path runs.
     pub fn is_padding(&self, address: Vaddr) -> bool {
-        let data = &self.data_in_code;
-        let next_data = data.get(data.partition_point(|range| range.end <= address));
+        let next_data = self.data_in_code_after(address);
         !self.instruction_bytes.get(address.0)
             && self.text.iter().any(|part| part.contains(&address.0))
             && !next_data.is_some_and(|range| range.contains(&address))

@@ -51,9 +51,8 @@ pub(super) fn of(
     }
     let at = sequence.at;
     if let Some(island) = cfg
-        .data_in_code()
-        .iter()
-        .find(|island| island.contains(&at))
+        .data_in_code_after(at)
+        .filter(|island| island.contains(&at))
     {
         let holds_tables = || {
             image

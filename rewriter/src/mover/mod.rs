@@ -20,7 +20,7 @@ mod window;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use harden_cfg::Cfg;
+use harden_cfg::{Cfg, Target};
 use harden_elf::{Image, Vaddr};
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Register};
 
@@ -69,6 +69,9 @@ pub(crate) struct Mover<'a> {
     moving_calls: &'a [Vaddr],
     /// Code that may only be changed when it is itself at fault.
     pinned: Vec<Range<Vaddr>>,
+    /// Where calls and jumps from other functions lead, and the words that the loader writes.
+    branch_targets: BTreeSet<Vaddr>,
+    relocated: BTreeSet<Vaddr>,
     /// Disjoint, by address.
     patches: BTreeMap<Vaddr, Vec<u8>>,
     /// The patches that replace no instruction.
@@ -86,7 +89,16 @@ impl<'a> Mover<'a> {
         base: Vaddr,
         pinned: Vec<Range<Vaddr>>,
     ) -> Self {
+        let direct = cfg
+            .branches()
+            .iter()
+            .filter_map(|branch| match branch.target {
+                Target::Direct(target) => Some(target),
+                _ => None,
+            });
         Mover {
+            branch_targets: direct.collect(),
+            relocated: image.relocations().iter().map(|r| r.at).collect(),
             image,
             cfg,
             rules,
@@ -214,8 +226,9 @@ impl<'a> Mover<'a> {
                 .allow(&around.map(|at| self.byte(Vaddr(at))).collect::<Vec<_>>())
         };
         if !ranges.iter().all(is_clean) || ranges.iter().any(|range| self.is_relocated(range)) {
-            self.patches
-                .retain(|at, _| ranges.iter().all(|range| range.start != *at));
+            for range in &ranges {
+                self.patches.remove(&range.start);
+            }
             return None;
         }
         // The byte between two stubs keeps a pattern from spanning them.
@@ -226,10 +239,8 @@ impl<'a> Mover<'a> {
 
     /// Whether the loader writes to these bytes, through a text relocation.
     fn is_relocated(&self, range: &Range<Vaddr>) -> bool {
-        self.image
-            .relocations()
-            .iter()
-            .any(|r| r.at < range.end && range.start < r.at + 8)
+        let last = self.relocated.range(..range.end).next_back();
+        last.is_some_and(|&at| range.start < at + 8)
     }
 
     fn byte(&self, at: Vaddr) -> u8 {

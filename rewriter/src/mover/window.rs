@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use harden_cfg::{Cfg, Exit, Function, Target};
+use harden_cfg::{Cfg, Exit, Function};
 use harden_elf::{Image, Vaddr};
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
@@ -116,10 +116,8 @@ impl Mover<'_> {
             .into_iter()
             .filter_map(|entry| cfg.function_at(entry))
             .chain([function]);
-        let has_gaps = cfg
-            .data_in_code()
-            .iter()
-            .any(|data| function.contains(data.start));
+        let gap = cfg.data_in_code_after(function.entry);
+        let has_gaps = gap.is_some_and(|data| data.start < function.end);
         if has_gaps || related.any(|function| has_computed_jump(self.image, cfg, function)) {
             return None;
         }
@@ -130,14 +128,7 @@ impl Mover<'_> {
                 labels.insert(target);
             }
         }
-        labels.extend(
-            cfg.branches()
-                .iter()
-                .filter_map(|branch| match branch.target {
-                    Target::Direct(target) if function.contains(target) => Some(target),
-                    _ => None,
-                }),
-        );
+        labels.extend(self.branch_targets.range(function.entry..function.end));
         Some(labels)
     }
 
