@@ -5,21 +5,22 @@
 #include "own.h"
 #include "places.h"
 
-static inline const struct table_edge *find_root_edge(const struct tree *tree, uint32_t place) {
+static inline const struct table_edge *
+find_in_index(const struct tree *tree, const struct table_edge *heading, uint32_t place) {
     for (uint32_t hash = place * 0x9e3779b1U >> 16;; hash++) {
-        unsigned number = tree->root_index[hash & tree->index_mask];
-        if (!number)
+        unsigned distance = tree->index[heading->place + (hash & heading->next)];
+        if (!distance)
             return NULL;
-        if (tree->edges[number].place == place)
-            return &tree->edges[number];
+        if (heading[distance].place == place)
+            return &heading[distance];
     }
 }
 
 static inline const struct table_edge *find_edge(const struct tree *tree, uint32_t node,
                                                  uint32_t place) {
-    if (node == NODE_ROOT)
-        return find_root_edge(tree, place);
     const struct table_edge *edge = &tree->edges[node];
+    if (edge->is_heading)
+        return find_in_index(tree, edge, place);
     while (edge->place < place && !edge->ends_node)
         edge++;
     return edge->place == place ? edge : NULL;

@@ -177,6 +177,8 @@ static void *carve(enum domain domain, unsigned index) {
 static void *take(struct free_list *list) {
     struct free_object *object = list->first;
     list->first = object->next;
+    // A server's objects were mostly freed by an earlier request, and have left the caches.
+    __builtin_prefetch(list->first, 1);
     list->count--;
     *object = (struct free_object){0};
     return object;

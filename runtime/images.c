@@ -219,9 +219,8 @@ static int take_shortcuts(struct dl_phdr_info *file, size_t size, void *unused) 
 
 // Returns what follows the tree.
 static const void *read_tree(struct tree *tree, const void *start, struct table_tree sizes) {
-    tree->root_index = start;
-    tree->index_mask = sizes.index_size - 1;
-    tree->edges = (const void *)(tree->root_index + sizes.index_size);
+    tree->index = start;
+    tree->edges = (const void *)(tree->index + sizes.index_size);
     return tree->edges + sizes.edge_count;
 }
 

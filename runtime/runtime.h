@@ -20,9 +20,8 @@ enum { PAGE = 4096, MOST_STACKS = 1 << 16 };
 enum domain { CONNECTION, LONG_TERM, DOMAINS };
 
 struct tree {
-    const uint16_t *root_index;
+    const uint16_t *index;
     const struct table_edge *edges;
-    uint32_t index_mask;
 };
 
 struct span {

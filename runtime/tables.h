@@ -37,8 +37,10 @@ struct table_gate {
 enum { WIPES_INSTEAD = 1 << 15 };
 
 // An edge of a tree that decides, from return addresses, whether an allocation goes to a domain's
-// heap. A node is a sorted run of edges. Every allocation starts at the root, so the root's edges
-// come first and have a hash index: together they take a page or two, and stay in the caches.
+// heap. A node is a sorted run of edges. The root and other large nodes start with a heading, whose
+// `place` is where their part of the index starts, and whose `next` is its size less one. Every
+// allocation starts at the root, so that comes first: it takes a page or two, and stays in the
+// caches.
 struct table_edge {
     uint32_t place;
     uint32_t next;          // The first edge of the next node, or one of the two below.
@@ -47,6 +49,7 @@ struct table_edge {
     uint8_t base_is_rbp : 1;
     uint8_t ends_node : 1;
     uint8_t inverts : 1; // The chains from this edge of the root are those that do not go there.
+    uint8_t is_heading : 1;
 };
 
 enum { NODE_LEAF = 0, NODE_ROOT = 1 };
@@ -80,8 +83,8 @@ enum { PERMIT_UNSEEN = 1, PERMIT_KEY_OPERATION = 2 };
 enum { PERMIT_FIELD = 0 };
 
 // Followed by that many of each, in this order. After the images comes one more, which is the input
-// unless that is one of them. A tree's index is open-addressed, its size is a power of two, and its
-// entries are 16-bit edge numbers, or 0 where empty.
+// unless that is one of them. Each part of a tree's index is open-addressed, its size is a power of
+// two, and its entries are the 16-bit distances of edges from the heading, or 0 where empty.
 struct tables {
     uint32_t image_count;
     struct table_tree {

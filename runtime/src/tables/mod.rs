@@ -1,6 +1,7 @@
 //! Writes the structures of `tables.h`. Images count from 1; image 0 is the runtime.
 
 mod own;
+mod tree;
 
 use std::ops::Range;
 
@@ -14,12 +15,6 @@ const SONAME_SIZE: usize = 56;
 const IMAGE_SIZE: usize = 12 + SONAME_SIZE;
 const DOMAIN_SIZE: usize = 32;
 const SOURCES_SIZE: usize = 144;
-const EDGE_SIZE: usize = 12;
-
-/// The two values of an edge's `next` that are no edge's number.
-const NEXT_LEAF: usize = 0;
-const NEXT_ROOT: usize = 1;
-const FIRST_EDGE: usize = 2;
 
 #[derive(Default)]
 pub struct Image {
@@ -171,8 +166,8 @@ impl Tables {
 
         let mut out = word(self.images.len() + 1)?.to_vec();
         for edges in &self.trees {
-            let index_size = encode_tree(edges, &places, &mut body)?;
-            out.extend([word(index_size)?, word(edges.len() + FIRST_EDGE)?].concat());
+            let [index_size, edge_count] = tree::encode(edges, &places, &mut body)?;
+            out.extend([word(index_size)?, word(edge_count)?].concat());
         }
         let services = [false, true].map(|raises| Gate {
             raises,
@@ -254,46 +249,4 @@ impl Permit {
         let end = places.of(self.image, self.code.end)?;
         Some([start, end, fact].map(u32::to_le_bytes).concat())
     }
-}
-
-/// Returns the size of its index.
-fn encode_tree(edges: &[Edge], places: &Places, out: &mut Vec<u8>) -> Option<usize> {
-    let place_of = |edge: &Edge| {
-        edge.place
-            .map_or(Some(0), |(image, at)| places.of(image, at))
-    };
-    let places: Vec<u32> = edges.iter().map(place_of).collect::<Option<_>>()?;
-    let index = root_index(&places[..edges.partition_point(|edge| edge.node == 0)])?;
-    out.extend(index.concat());
-
-    let words = |bytes: i64| (bytes % 8 == 0).then_some(bytes / 8);
-    out.extend([0; FIRST_EDGE * EDGE_SIZE]);
-    for (number, (edge, place)) in edges.iter().zip(places).enumerate() {
-        let next = match edge.next {
-            None => NEXT_LEAF,
-            Some((0, _)) => NEXT_ROOT,
-            Some((node, _)) => FIRST_EDGE + edges.partition_point(|e| e.node < node),
-        };
-        let frame = edge.next.unwrap_or_default().1;
-        let ends_node = edges.get(number + 1).is_none_or(|e| e.node != edge.node);
-        out.extend([word(place)?, word(next)?].concat());
-        out.extend(u16::try_from(words(frame.size)?).ok()?.to_le_bytes());
-        out.extend(i8::try_from(words(frame.saved_rbp)?).ok()?.to_le_bytes());
-        out.push(flags([frame.base_is_rbp, ends_node, edge.inverts]));
-    }
-    Some(index.len())
-}
-
-fn root_index(places: &[u32]) -> Option<Vec<[u8; 2]>> {
-    // A miss, the usual outcome, ends at the first empty entry, so most entries stay empty.
-    let size = (places.len() * 3 + 2).next_power_of_two();
-    let mut index = vec![[0; 2]; size];
-    for (place, number) in places.iter().zip(FIRST_EDGE..) {
-        let hash = (place.wrapping_mul(0x9e37_79b1) >> 16) as usize;
-        let free = (hash..)
-            .map(|at| at % size)
-            .find(|&at| index[at] == [0; 2])?;
-        index[free] = half_word(number)?;
-    }
-    Some(index)
 }

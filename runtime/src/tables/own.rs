@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Edge, FIRST_EDGE, Permit, Places, encode_tree, word};
+use super::{Edge, Permit, Places, tree, word};
 
 const MOST_GATES: u32 = 1 << 18;
 
@@ -90,7 +90,7 @@ impl Own {
             body.extend(name(file.name.as_bytes())?);
             body.extend(name(file.stock_path.as_deref().unwrap_or_default())?);
         }
-        let index_size = encode_tree(&self.tree, places, &mut body)?;
+        let [index_size, edge_count] = tree::encode(&self.tree, places, &mut body)?;
         for permit in &self.permits {
             body.extend(permit.encode(places)?);
         }
@@ -100,7 +100,7 @@ impl Own {
         let header = [
             word(self.files.len())?,
             word(index_size)?,
-            word(self.tree.len() + FIRST_EDGE)?,
+            word(edge_count)?,
             word(self.permits.len())?,
             variables,
             word(self.reads_secret_input)?,
