@@ -135,7 +135,7 @@ for group; do
         packages gpg gpg-agent libcrypt-dev libgcrypt20-dev libsodium-dev minisign perl
         packages chromium lzip rpm time xz-utils zstd
         packages gnutls-bin libgnutls28-dev libmbedtls-dev libwolfssl-dev
-        packages groff-base libcap2-bin strace
+        packages e2fsprogs groff-base libcap2-bin strace
         has go || packages golang-go
         # Large programs and libraries to remove sequences from.
         packages libllvm14 libnettle8

@@ -1,29 +1,20 @@
 //! `harden degadget`: removes the WRPKRU and XRSTOR sequences of one file, and adds no runtime.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use harden_analysis::shown;
-use harden_elf::{Editor, Image, Vaddr, abi, origin, printable};
+use harden_elf::{Image, Vaddr, abi, printable};
 use harden_gadget_check::verify::Subject;
 use harden_rewriter::gadgets::{Class, Degadgeted, Fix, Remedy, remove_gadgets_except};
 use serde::Serialize;
 
+use crate::one_file::{self, Args};
 use crate::output::{self, Format};
 use crate::progress::Progress;
 use crate::replace::Replacement;
 use crate::verify;
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// A program or library; it is never changed
-    input: PathBuf,
-    /// Where to write the result
-    #[arg(long, short)]
-    output: PathBuf,
-}
 
 #[derive(Serialize)]
 struct Report {
@@ -61,7 +52,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
     let kept: Vec<_> = safe.map(|finding| Vaddr(finding.vaddr)).collect();
     let mut clean = remove_gadgets_except(&input, &kept)?;
     if kept.len() < found.len() || !clean.fixes.is_empty() {
-        if !replacement.is_in(&origin(&input)) {
+        if one_file::loses_libraries(&input, &replacement) {
             clean = keep_libraries_in_reach(clean, &input, &kept)?;
         }
         progress.step("Verifying");
@@ -72,9 +63,8 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
         };
         verify::before_writing(&args.input, subject)?;
     }
-    let lost_set_id = replacement.write(&clean.bytes)?;
+    one_file::write(args, replacement, &clean.bytes, progress)?;
 
-    progress.finish();
     let report = Report::new(args, &input, &clean, &kept);
     if !report.neutralised.is_empty() {
         progress.warn(&format!(
@@ -83,29 +73,14 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
             shown(&args.output)
         ));
     }
-    if lost_set_id {
-        progress.warn(&format!(
-            "{}: is not setuid or setgid, because it has another owner or group than the input; \
-             use chown and then chmod",
-            shown(&args.output)
-        ));
-    }
     output::print(format, &report, |out| report.write(out))?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// In another folder, `$ORIGIN` would no longer lead to the file's libraries.
 fn keep_libraries_in_reach(clean: Degadgeted, input: &Image, kept: &[Vaddr]) -> Result<Degadgeted> {
-    let needed = input.needed().iter().map(String::as_str);
-    let mut paths = needed.chain(input.rpath()).chain(input.runpath());
-    if !paths.any(|path| path.contains("ORIGIN")) {
-        return Ok(clean);
-    }
-    let image = Image::parse(input.path(), clean.bytes)?;
-    let mut editor = Editor::new(&image)?;
-    editor.keep_origin_paths(&origin(input))?;
+    let bytes = one_file::keep_libraries_in_reach(clean.bytes, input)?;
     // The tables that have moved may now share a page with code.
-    let again = remove_gadgets_except(&Image::parse(input.path(), editor.finish()?)?, kept)?;
+    let again = remove_gadgets_except(&Image::parse(input.path(), bytes)?, kept)?;
     Ok(Degadgeted {
         bytes: again.bytes,
         fixes: [clean.fixes, again.fixes].concat(),

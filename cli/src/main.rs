@@ -11,6 +11,8 @@ mod loading;
 mod lockdown;
 mod manual;
 mod masking;
+mod moved;
+mod one_file;
 mod options;
 mod output;
 mod privileges;
@@ -69,7 +71,10 @@ enum Command {
     Audit(audit::Args),
     /// Remove the WRPKRU and XRSTOR sequences of one file, and add no runtime
     #[command(after_help = manual::DEGADGET)]
-    Degadget(degadget::Args),
+    Degadget(one_file::Args),
+    /// Move every function of one file and protect nothing, to try the rewriter by itself
+    #[command(after_help = manual::MOVE)]
+    Move(one_file::Args),
     /// Check an output again: gates, moved code, sequences, bundled files and their sources.
     /// With --run, also list the writes that leak secrets through memory encryption
     #[command(after_help = manual::VERIFY)]
@@ -102,6 +107,7 @@ fn main() -> ExitCode {
         (Some(Command::Trace(args)), None) => trace::run(args, cli.format, &progress),
         (Some(Command::Show(args)), None) => show::run(args, cli.format, &progress),
         (Some(Command::Degadget(args)), None) => degadget::run(args, cli.format, &progress),
+        (Some(Command::Move(args)), None) => moved::run(args, cli.format, &progress),
         (Some(Command::Verify(args)), None) => verify::run(args, cli.format, &progress),
         (Some(Command::Scan(args)), None) => scan::run(args, cli.format),
         (Some(Command::Sdk(args)), None) => sdk::run(args, cli.format),

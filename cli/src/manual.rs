@@ -44,6 +44,10 @@ pub const DEGADGET: &str = "\
 Examples:
   harden degadget /usr/lib/x86_64-linux-gnu/libnettle.so.8 -o libnettle.so.8";
 
+pub const MOVE: &str = "\
+Examples:
+  harden move /usr/bin/sort -o sort.moved";
+
 pub const VERIFY: &str = "\
 Examples:
   harden verify nginx.protected

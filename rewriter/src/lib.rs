@@ -7,5 +7,6 @@ pub mod checks;
 pub mod domain;
 pub mod gadgets;
 pub mod mask;
+pub mod moved;
 mod mover;
 mod record;

@@ -2,7 +2,7 @@
 //!
 //! Each edit adds one version note, since notes survive `strip` and need no section headers. The
 //! originals are the very sequences that must not be executable, and a note may share a page with
-//! code, so they are written as text. `docs/verify.md` describes the format.
+//! code, so they are written as text. `docs/formats.md` describes the format.
 
 use std::ops::Range;
 

@@ -58,14 +58,14 @@ struct Aside {
     original: Vaddr,
 }
 
+/// What the runtime may ask about: the instruction that the code from each offset stands for.
+pub type Listed = Vec<(usize, Vaddr)>;
+
 pub struct Emitter {
     scope: Scope,
     aside: Vec<Aside>,
     pub code: Assembly,
-    /// From each offset on: the instruction whose frame the code has, and how far rsp is below that.
-    pub frames: Vec<(usize, Vaddr, i32)>,
-    /// What the runtime may ask about: the instruction that the code from each offset stands for.
-    pub listed: Vec<(usize, Vaddr)>,
+    pub listed: Listed,
     slow: Vec<Slow>,
 }
 
@@ -131,16 +131,9 @@ impl Emitter {
             scope,
             aside: Vec::new(),
             code: Assembly::new(),
-            frames: Vec::new(),
             listed: Vec::new(),
             slow: Vec::new(),
         }
-    }
-
-    pub fn set_frame(&mut self, original: Vaddr, depth: i32) {
-        let offset = self.code.len();
-        while self.frames.pop_if(|last| last.0 >= offset).is_some() {}
-        self.frames.push((offset, original, depth));
     }
 
     /// A return address comes first at its offset, and stays.
@@ -264,7 +257,7 @@ impl Emitter {
         let uses_stack = live.flags != 0 || !spilled.is_empty();
         if uses_stack {
             emit!(self, Code::Lea_r64_m, Register::RSP, on_stack(-SPILL_DEPTH));
-            self.set_frame(at, SPILL_DEPTH);
+            self.code.set_frame(at, SPILL_DEPTH);
         }
         for &(register, slot) in &spilled {
             emit!(self, Code::Mov_rm64_r64, on_stack(slot), register);
@@ -290,7 +283,7 @@ impl Emitter {
         }
         if uses_stack {
             emit!(self, Code::Lea_r64_m, Register::RSP, on_stack(SPILL_DEPTH));
-            self.set_frame(at, 0);
+            self.code.set_frame(at, 0);
         }
         Some(())
     }

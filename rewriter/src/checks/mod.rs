@@ -1,33 +1,29 @@
 //! Adds a copy of every function that checks its accesses against the keyed heap.
 //!
-//! A copy keeps the registers and the frame of its original at every block, so either may lead into
-//! the other. For each function the pass decodes its `steps`, `choose`s the checks that it needs, and
-//! `write`s it. Then it links the copies, and sends the ways into the original code to them by their
-//! `entrances`.
+//! For each function the pass decodes its `steps`, `choose`s the checks that it needs, and `write`s a
+//! copy with them.
 
 mod choose;
 mod emit;
-mod entrances;
 mod loops;
 mod steps;
-mod tables;
 mod write;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use harden_analysis::plan::keyed::Scope;
 use harden_analysis::shown;
-use harden_cfg::{Callee, Cfg, Flow, Function, Target};
-use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr, abi};
+use harden_cfg::{Block, Callee, Cfg, Flow, Target};
+use harden_elf::{Access, Editor, Image, Vaddr, abi};
 use harden_runtime::builds::{self, Part};
 use harden_runtime::keyed;
+use iced_x86::InstructionInfoFactory;
 
-use crate::copy::link::{self, Linked};
-use crate::copy::unwind;
-use crate::record::Record;
-use tables::Tables;
-use write::Written;
+use crate::copy::link::Linked;
+use crate::copy::originals::Originals;
+use crate::copy::{Remains, install};
+use emit::Listed;
 
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
@@ -48,13 +44,10 @@ struct Source<'a> {
     cfg: &'a Cfg,
     flow: Flow,
     scope: Scope,
-    /// The starts of the blocks that get a copy.
-    copied: HashSet<Vaddr>,
-    /// Those among them that another function leads to.
+    /// The blocks that another function leads to.
     entered: HashSet<Vaddr>,
     /// The slots that hold the address of a symbol, which is not in the heap.
     symbol_slots: HashSet<Vaddr>,
-    tables: Tables,
 }
 
 /// Makes a file import the runtime's stand-ins for the functions whose ranges it checks.
@@ -105,14 +98,7 @@ fn flow_of(image: &Image, cfg: &Cfg, stock_end: Vaddr) -> Flow {
 }
 
 impl<'a> Source<'a> {
-    fn new(
-        image: &'a Image,
-        cfg: &'a Cfg,
-        functions: &[&Function],
-        stock_end: Vaddr,
-        scope: Scope,
-    ) -> Self {
-        let blocks = functions.iter().flat_map(|function| &function.blocks);
+    fn new(image: &'a Image, cfg: &'a Cfg, stock_end: Vaddr, scope: Scope) -> Self {
         let mut entered = HashSet::new();
         for function in cfg.functions() {
             let next = function
@@ -138,19 +124,33 @@ impl<'a> Source<'a> {
             cfg,
             scope,
             flow: flow_of(image, cfg, stock_end),
-            copied: blocks.map(|block| block.start).collect(),
             entered,
             symbol_slots: slots.map(|r| r.at).collect(),
-            tables: Tables::default(),
         }
+    }
+
+    /// The functions whose original may run where it could touch the heap.
+    fn unchecked(&self, remains: &Remains, stock_end: Vaddr) -> Vec<Vaddr> {
+        let mut factory = InstructionInfoFactory::new();
+        let mut is_unchecked = |block: &Block| {
+            remains.blocks.contains(&block.start)
+                && (steps::of_block(self, block, &mut factory).iter())
+                    .any(|step| !step.accesses.is_empty())
+        };
+        let stock = remains.functions.range(..stock_end);
+        stock
+            .filter_map(|(&entry, _)| self.cfg.function_at(entry))
+            .filter(|function| function.blocks.iter().any(&mut is_unchecked))
+            .map(|function| function.entry)
+            .collect()
     }
 }
 
 /// The `struct checked_image` of `runtime/keyed/origins.c`.
-fn add_map(editor: &mut Editor, copies: &[Written], linked: &Linked) -> Result<()> {
+fn add_map(editor: &mut Editor, listed: &[Listed], linked: &Linked) -> Result<()> {
     let mut words = vec![linked.base.0, linked.bytes.len() as u64, 0];
-    for (copy, start) in copies.iter().zip(&linked.starts) {
-        for &(offset, original) in &copy.listed {
+    for (list, start) in listed.iter().zip(&linked.starts) {
+        for &(offset, original) in list {
             words.extend([start.0 + offset as u64, original.0]);
         }
     }
@@ -159,95 +159,42 @@ fn add_map(editor: &mut Editor, copies: &[Written], linked: &Linked) -> Result<(
         .into_iter()
         .map(|word| u32::try_from(word).map(u32::to_le_bytes));
     let bytes = words.collect::<Result<Vec<_>, _>>();
-    let bytes = bytes
-        .context("it reaches beyond 4 GB; --exclude it")?
-        .concat();
+    let bytes = bytes.context("it reaches beyond 4 GB")?.concat();
     let at = editor.add_section(".harden.checks.map", Access::Read, bytes.len() as u64, 4)?;
     editor.patch(at, &bytes)?;
     Ok(editor.add_version_note(&keyed::note(at.0))?)
 }
 
-fn describe(editor: &mut Editor, image: &Image, copies: &[Written], linked: &Linked) -> Result<()> {
-    let described = copies.iter().zip(&linked.starts).map(|(copy, &start)| {
-        let at = |offset: usize| start + offset as u64;
-        unwind::Copy {
-            code: start..at(copy.body_len),
-            origins: copy
-                .frames
-                .iter()
-                .map(|frame| (at(frame.0), frame.1))
-                .collect(),
-            lowered: BTreeMap::from_iter(
-                copy.frames
-                    .iter()
-                    .filter(|f| f.2 != 0)
-                    .map(|f| (at(f.0), f.2)),
-            ),
-        }
-    });
-    let copy_of = |pad| linked.entries.get(&pad).copied();
-    unwind::describe(editor, image, &Vec::from_iter(described), &copy_of, |row| {
-        Some(row.clone())
-    })
+fn add_copies(editor: &mut Editor, source: &Source, stock_end: Vaddr) -> Result<Summary> {
+    let originals = Originals::choose(editor, source.image, source.cfg, stock_end)?;
+    let mut summary = Summary {
+        functions: originals.functions.len(),
+        ..Summary::default()
+    };
+    let copies = (originals.functions.iter())
+        .map(|function| write::function(source, &originals, function, &mut summary));
+    let (code, listed): (Vec<_>, Vec<_>) = copies.collect::<Result<_>>()?;
+    if code.is_empty() {
+        summary.unchecked = originals.left.into_keys().collect();
+        return Ok(summary);
+    }
+    let (linked, remains) = install(editor, &originals, &code, ".harden.checks")?;
+    add_map(editor, &listed, &linked)?;
+    summary.unchecked = source.unchecked(&remains, stock_end);
+    Ok(summary)
 }
 
 /// Code from `stock_end` on is harden's own, and gets no copy.
 pub(crate) fn add(image: &Image, stock_end: Vaddr, scope: Scope) -> Result<(Vec<u8>, Summary)> {
-    let pass = || -> Result<(Vec<u8>, Summary)> {
-        let cfg = Cfg::recover(image)?;
-        let in_code = |r: &harden_elf::Relocation| cfg.block_containing(r.at).is_some();
-        ensure!(
-            !image.relocations().iter().any(in_code),
-            "the loader changes its code, so that cannot be copied; --exclude it"
-        );
-        let mut summary = Summary::default();
-        let stock = cfg
-            .functions()
-            .iter()
-            .filter(|function| function.entry < stock_end);
-        let stock = stock.filter(|function| cfg.plt_entry_at(function.entry).is_none());
-        let (functions, left): (Vec<_>, Vec<_>) =
-            stock.partition(|f| write::can_copy(image, &cfg, f));
-        let mut editor = Editor::new(image)?;
-        rename_imports(&mut editor, image)?;
-        let flags = image.dynamic(abi::DT_FLAGS_1).unwrap_or(0) | u64::from(abi::DF_1_NODELETE);
-        editor.set_dynamic(abi::DT_FLAGS_1, flags)?;
-
-        let mut source = Source::new(image, &cfg, &functions, stock_end, scope);
-        source.tables = Tables::reserve(&mut editor, &source)?;
-        let copy = |function: &&Function| {
-            write::function(&source, function, &mut summary).with_context(|| {
-                format!(
-                    "the function at {} cannot be checked; --exclude the file",
-                    function.entry
-                )
-            })
-        };
-        let (code, copies): (Vec<_>, Vec<_>) = functions
-            .iter()
-            .map(copy)
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .unzip();
-        if code.is_empty() {
-            summary.unchecked = left.iter().map(|function| function.entry).collect();
-            return Ok((editor.finish()?, summary));
-        }
-        let size = link::size(&code);
-        let start = editor.add_section(".harden.checks", Access::Execute, size, PAGE_SIZE)?;
-        let linked = link::link(&code, start)?;
-        editor.patch(start, &linked.bytes)?;
-        source.tables.fill(&mut editor, &linked)?;
-        add_map(&mut editor, &copies, &linked)?;
-        describe(&mut editor, image, &copies, &linked)?;
-
-        let mut record = Record::default();
-        record.copies(start..start + size);
-        summary.unchecked =
-            entrances::patch(&mut editor, &source, &linked, stock_end, &mut record)?;
-        record.write(image, &mut editor)?;
-        summary.functions = functions.len();
-        Ok((editor.finish()?, summary))
-    };
-    pass().with_context(|| shown(image.path()))
+    let cfg = Cfg::recover(image)?;
+    let mut editor = Editor::new(image)?;
+    rename_imports(&mut editor, image)?;
+    let flags = image.dynamic(abi::DT_FLAGS_1).unwrap_or(0) | u64::from(abi::DF_1_NODELETE);
+    editor.set_dynamic(abi::DT_FLAGS_1, flags)?;
+    let source = Source::new(image, &cfg, stock_end, scope);
+    let summary = add_copies(&mut editor, &source, stock_end).map_err(|cause| {
+        let file = shown(image.path());
+        anyhow!("{file}: {cause:#}; leave out --keyed-heap, or --exclude the file")
+    })?;
+    Ok((editor.finish()?, summary))
 }

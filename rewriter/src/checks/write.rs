@@ -1,42 +1,20 @@
-//! Writes the copy of one function.
+//! Puts the chosen checks into the copy of one function.
 
-use harden_cfg::{Block, Cfg, Exit, Function};
-use harden_elf::{Image, Vaddr};
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic};
+use anyhow::Result;
+use harden_cfg::Function;
+use harden_elf::Vaddr;
+use iced_x86::InstructionInfoFactory;
 
 use super::choose::{self, Check, Chosen};
-use super::emit::{self, Emitter};
+use super::emit::{self, Emitter, Listed};
 use super::steps::{self, Step};
 use super::{Source, Summary};
-use crate::copy::assembly::{Aim, Assembly, Label};
+use crate::copy::assembly::Assembly;
+use crate::copy::originals::Originals;
+use crate::copy::write::{self, Instrument};
 
 /// How far a check may move up in its block, to where more is free.
 const FURTHEST_MOVE: usize = 48;
-
-/// What goes with a copy's code; see [`Emitter`].
-pub struct Written {
-    pub frames: Vec<(usize, Vaddr, i32)>,
-    pub listed: Vec<(usize, Vaddr)>,
-    /// The slow paths come after it.
-    pub body_len: usize,
-}
-
-/// Go's runtime knows its code by address, a transaction's abort is a branch of no known kind, and a
-/// call to the next instruction only reads its own address.
-pub fn can_copy(image: &Image, cfg: &Cfg, function: &Function) -> bool {
-    let is_bound = |i: Instruction| {
-        i.mnemonic() == Mnemonic::Xbegin
-            || i.is_invalid()
-            || (i.is_call_near()
-                && i.near_branch64() == i.next_ip()
-                && function.contains(Vaddr(i.next_ip())))
-    };
-    let mut instructions = function
-        .blocks
-        .iter()
-        .flat_map(|block| block.instructions(image));
-    !function.blocks.is_empty() && !cfg.is_go_code(function.entry) && !instructions.any(is_bound)
-}
 
 /// The latest of the cheapest steps before which the check's pointer has its value.
 fn place_of(check: &Check, steps: &[Step]) -> usize {
@@ -56,123 +34,69 @@ fn place_of(check: &Check, steps: &[Step]) -> usize {
         .unwrap_or(check.step)
 }
 
-struct Writer<'a> {
-    source: &'a Source<'a>,
-    function: &'a Function,
+struct Checker<'a> {
+    steps: &'a [Vec<Step>],
     chosen: &'a [Chosen],
+    /// The checks that the current block still needs, each after its place, and the latest first.
+    placed: Vec<(usize, &'a Check)>,
     out: Emitter,
-    /// For each block: its start, and the place after its hoisted checks.
-    labels: Vec<[Label; 2]>,
 }
 
-impl Writer<'_> {
-    fn aim(&self, from: usize, target: Vaddr) -> Aim {
-        match self
-            .function
-            .blocks
-            .binary_search_by_key(&target, |block| block.start)
+impl Checker<'_> {
+    fn check(&mut self, block: usize, place: usize, check: &Check) -> Option<()> {
+        let steps = &self.steps[block];
+        let [at, named] = [place, check.named].map(|step| Vaddr(steps[step].instruction.ip()));
+        self.out.check(&check.access, steps[place].live, at, named)
+    }
+}
+
+impl Instrument for Checker<'_> {
+    fn code(&mut self) -> &mut Assembly {
+        &mut self.out.code
+    }
+
+    fn head(&mut self, block: usize) -> Option<()> {
+        let (chosen, steps) = (&self.chosen[block], &self.steps[block]);
+        self.placed = Vec::from_iter(chosen.checks.iter().map(|c| (place_of(c, steps), c)));
+        self.placed
+            .sort_by_key(|(place, _)| std::cmp::Reverse(*place));
+        (chosen.hoisted.iter()).try_for_each(|check| self.check(block, 0, check))
+    }
+
+    fn skips_head(&self, from: usize, to: usize) -> bool {
+        self.chosen[to].repeating.contains(&from)
+    }
+
+    fn before(&mut self, block: usize, number: usize) -> Option<()> {
+        while let Some((_, check)) = self.placed.pop_if(|(place, _)| *place == number) {
+            self.check(block, number, check)?;
+        }
+        let step = &self.steps[block][number];
+        if !step.accesses.is_empty()
+            || step.is_uncheckable
+            || step.instruction.is_ip_rel_memory_operand()
+            || number == 0
         {
-            Ok(to) => {
-                Aim::Label(self.labels[to][usize::from(self.chosen[to].repeating.contains(&from))])
-            }
-            Err(_) if self.source.copied.contains(&target) => Aim::Copy(target),
-            Err(_) => Aim::File(target),
-        }
-    }
-
-    fn instruction(&mut self, block: usize, instruction: &Instruction) -> Option<()> {
-        let aim = || self.aim(block, Vaddr(instruction.near_branch64()));
-        if instruction.is_call_near() {
-            let aim = aim();
-            self.out.code.call(aim);
-        } else if instruction.is_jmp_short_or_near() {
-            let aim = aim();
-            self.out.code.jump(aim);
-        } else if instruction.is_jcc_short_or_near() {
-            let aim = aim();
-            self.out.code.jump_if(instruction.condition_code(), aim);
-        } else if instruction.is_jcx_short() || instruction.is_loop() || instruction.is_loopcc() {
-            let aim = aim();
-            self.out.code.jump_like(instruction.code(), aim)?;
-        } else if let Some(changed) = self.source.tables.redirect(instruction) {
-            self.out.code.put(&changed)?;
-        } else if instruction.is_ip_rel_memory_operand() {
-            self.out.code.put(instruction)?;
-        } else if instruction.mnemonic() != Mnemonic::Nop {
-            let bytes = self
-                .source
-                .image
-                .read(Vaddr(instruction.ip()), instruction.len())?;
-            self.out.code.put_bytes(bytes);
+            self.out.list(Vaddr(step.instruction.ip()));
         }
         Some(())
     }
 
-    fn block(&mut self, index: usize, block: &Block, steps: &[Step]) -> Option<()> {
-        let (chosen, address) = (&self.chosen[index], |step: usize| {
-            Vaddr(steps[step].instruction.ip())
-        });
-        self.out.code.bind(self.labels[index][0]);
-        self.out.code.enter(block.start);
-        self.out.set_frame(block.start, 0);
-        for check in &chosen.hoisted {
-            (self.out).check(
-                &check.access,
-                steps[0].live,
-                block.start,
-                address(check.named),
-            )?;
-        }
-        self.out.code.bind(self.labels[index][1]);
-        let mut placed = Vec::from_iter(chosen.checks.iter().map(|c| (place_of(c, steps), c)));
-        placed.sort_by_key(|(place, _)| std::cmp::Reverse(*place));
-        for (number, step) in steps.iter().enumerate() {
-            self.out.set_frame(address(number), 0);
-            while let Some((_, check)) = placed.pop_if(|(place, _)| *place == number) {
-                (self.out).check(
-                    &check.access,
-                    step.live,
-                    address(number),
-                    address(check.named),
-                )?;
-            }
-            if !step.accesses.is_empty()
-                || step.is_uncheckable
-                || step.instruction.is_ip_rel_memory_operand()
-                || number == 0
-            {
-                self.out.list(address(number));
-            }
-            self.instruction(index, &step.instruction)?;
-        }
-        let goes_on = match block.exit {
-            Exit::Call { .. } => {
-                self.out.list(block.end);
-                true
-            }
-            // A debugger or a handler may go on from a breakpoint.
-            Exit::Trap => steps.last()?.instruction.mnemonic() == Mnemonic::Int3,
-            exit => matches!(exit, Exit::FallThrough | Exit::Conditional(_)),
-        };
-        let is_next = self
-            .function
-            .blocks
-            .get(index + 1)
-            .is_some_and(|next| next.start == block.end);
-        if goes_on && !is_next {
-            let aim = self.aim(index, block.end);
-            self.out.code.jump(aim);
-        }
-        Some(())
+    fn after_call(&mut self, return_address: Vaddr) {
+        self.out.list(return_address);
+    }
+
+    fn tail(&mut self) -> Option<()> {
+        self.out.add_slow_paths()
     }
 }
 
-/// `None` if an instruction cannot be encoded at another address.
 pub fn function(
     source: &Source,
+    originals: &Originals,
     function: &Function,
     summary: &mut Summary,
-) -> Option<(Assembly, Written)> {
+) -> Result<(Assembly, Listed)> {
     let mut factory = InstructionInfoFactory::new();
     let steps = Vec::from_iter(
         function
@@ -189,31 +113,12 @@ pub fn function(
         summary.checks += one.checks.len() + one.hoisted.len();
         summary.hoisted += one.hoisted.len();
     }
-    let mut out = Emitter::new(source.scope);
-    let labels = chosen
-        .iter()
-        .map(|_| [out.code.label(), out.code.label()])
-        .collect();
-    let mut writer = Writer {
-        source,
-        function,
+    let mut checker = Checker {
+        steps: &steps,
         chosen: &chosen,
-        out,
-        labels,
+        placed: Vec::new(),
+        out: Emitter::new(source.scope),
     };
-    for (index, (block, steps)) in function.blocks.iter().zip(&steps).enumerate() {
-        writer.block(index, block, steps)?;
-    }
-    let mut out = writer.out;
-    let body_len = out.code.len();
-    out.add_slow_paths()?;
-    out.frames.retain(|frame| frame.0 < body_len);
-    Some((
-        out.code,
-        Written {
-            frames: out.frames,
-            listed: out.listed,
-            body_len,
-        },
-    ))
+    write::function(originals, function, &mut checker)?;
+    Ok((checker.out.code, checker.out.listed))
 }

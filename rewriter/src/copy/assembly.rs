@@ -63,6 +63,8 @@ pub struct Origin {
     pub original: Vaddr,
     /// The frame is as it was there. Otherwise this is a return address, where none may be.
     pub describes_frame: bool,
+    /// How far rsp is below where it was there.
+    pub depth: i32,
     /// The runtime may ask about it: it can fault, or is a return address.
     pub is_listed: bool,
 }
@@ -73,6 +75,8 @@ pub struct Assembly {
     pub origins: Vec<Origin>,
     /// The original addresses at which other code may come in.
     pub entries: Vec<(Vaddr, usize)>,
+    /// The code from here on has no unwind entry.
+    frames_end: Option<usize>,
     labels: Vec<Option<usize>>,
     /// The code before this offset has been named, and so cannot be taken back.
     fixed: usize,
@@ -86,6 +90,7 @@ impl Assembly {
             fixups: Vec::new(),
             origins: Vec::new(),
             entries: Vec::new(),
+            frames_end: None,
             labels: Vec::new(),
             fixed: 0,
             encoder: Encoder::new(64),
@@ -211,5 +216,25 @@ impl Assembly {
             self.fixed = self.len() + 1;
         }
         self.origins.push(origin);
+    }
+
+    /// From here on the frame is as before the instruction at `original`, but `depth` bytes deeper.
+    pub fn set_frame(&mut self, original: Vaddr, depth: i32) {
+        self.note(Origin {
+            offset: self.len(),
+            original,
+            describes_frame: true,
+            depth,
+            is_listed: false,
+        });
+    }
+
+    pub fn end_frames(&mut self) {
+        self.frames_end = Some(self.len());
+    }
+
+    /// How much of the code unwinders are told about.
+    pub fn described_len(&self) -> usize {
+        self.frames_end.unwrap_or(self.len())
     }
 }

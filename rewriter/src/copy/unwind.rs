@@ -8,15 +8,33 @@ use gimli::write::{Address, CallFrameInstruction as Set, FrameDescriptionEntry};
 use harden_elf::unwinding::{CallSite, Cfa, Entries, Entry, Handlers, Row};
 use harden_elf::{Access, Editor, Image, Vaddr};
 
+use super::assembly::Assembly;
+use super::link::Linked;
+
 /// All versions of one function.
-pub struct Copy {
-    pub code: Range<Vaddr>,
+struct Copy {
+    code: Range<Vaddr>,
     /// New addresses, rising from `code.start`, each with an old one: from there on, the frame is
     /// as before that instruction. Each call, and each instruction after a change of the frame,
     /// must have one.
-    pub origins: Vec<(Vaddr, Vaddr)>,
+    origins: Vec<(Vaddr, Vaddr)>,
     /// Those new addresses from which rsp is lower than in the original, and by how much.
-    pub lowered: BTreeMap<Vaddr, i32>,
+    lowered: BTreeMap<Vaddr, i32>,
+}
+
+impl Copy {
+    fn new(assembly: &Assembly, start: Vaddr) -> Self {
+        let len = assembly.described_len();
+        let origins = (assembly.origins.iter())
+            .filter(|origin| origin.describes_frame && origin.offset < len)
+            .map(|origin| (start + origin.offset as u64, origin));
+        let lowered = origins.clone().filter(|(_, origin)| origin.depth != 0);
+        Self {
+            code: start..start + len as u64,
+            origins: origins.map(|(at, origin)| (at, origin.original)).collect(),
+            lowered: lowered.map(|(at, origin)| (at, origin.depth)).collect(),
+        }
+    }
 }
 
 /// The part of a copy that comes from the code of one unwind entry.
@@ -53,19 +71,20 @@ pub fn landing_pads(image: &Image) -> Vec<Vaddr> {
     pads
 }
 
-/// Code whose original has no unwind entry gets none. `copy_of` is asked about landing pads.
+/// Code whose original has no unwind entry gets none.
 pub fn describe(
     editor: &mut Editor,
     image: &Image,
-    copies: &[Copy],
-    copy_of: &dyn Fn(Vaddr) -> Option<Vaddr>,
+    (assemblies, linked): (&[Assembly], &Linked),
     adapt: Adapt,
 ) -> Result<()> {
+    let placed = assemblies.iter().zip(&linked.starts);
+    let copies = Vec::from_iter(placed.map(|(assembly, &start)| Copy::new(assembly, start)));
     let entries = Entries::of(image);
     let mut with_handlers = Vec::new();
     for piece in copies.iter().flat_map(|copy| pieces(&entries, copy)) {
         match piece.entry.lsda() {
-            Some(table) => with_handlers.push((piece.handlers(image, table, copy_of)?, piece)),
+            Some(table) => with_handlers.push((piece.handlers(image, table, linked)?, piece)),
             None => piece.describe(editor, None, adapt)?,
         }
     }
@@ -117,18 +136,9 @@ impl Piece<'_> {
             .filter(|(code, _)| !code.is_empty())
     }
 
-    fn handlers(
-        &self,
-        image: &Image,
-        table: Vaddr,
-        copy_of: &dyn Fn(Vaddr) -> Option<Vaddr>,
-    ) -> Result<Handlers> {
+    fn handlers(&self, image: &Image, table: Vaddr, linked: &Linked) -> Result<Handlers> {
         let function = self.entry.code().start;
-        let refusal = |cause| {
-            format!(
-                "the function at {function} {cause}; leave out --mask and --keyed-heap, or --exclude the file"
-            )
-        };
+        let refusal = |cause| format!("the function at {function} {cause}");
         let old = Handlers::read(image, table, function)
             .with_context(|| refusal("has an exception table of an unknown form"))?;
         let mut sites: Vec<CallSite> = Vec::new();
@@ -139,7 +149,9 @@ impl Piece<'_> {
                 continue;
             };
             let lost = || refusal("has an exception handler that cannot be copied");
-            let pad = site.pad.map(|pad| copy_of(pad).with_context(lost));
+            let pad = site
+                .pad
+                .map(|pad| linked.entries.get(&pad).copied().with_context(lost));
             let (pad, action) = (pad.transpose()?, site.action);
             match sites.last_mut() {
                 Some(last)

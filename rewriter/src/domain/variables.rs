@@ -1,7 +1,7 @@
 //! Moves secret variables to pages of their own.
 //!
 //! Every constant that names a variable changes by the distance that it moves. A note lists them
-//! for `harden verify`; `docs/verify.md` describes it.
+//! for `harden verify`; `docs/formats.md` describes it.
 
 use std::ops::Range;
 

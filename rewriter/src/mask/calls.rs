@@ -63,6 +63,7 @@ impl Emitter<'_> {
             offset: self.code.len(),
             original,
             describes_frame: false,
+            depth: 0,
             is_listed: true,
         });
     }

@@ -137,6 +137,7 @@ impl Emitter<'_> {
             offset: self.code.len(),
             original: self.step().at(),
             describes_frame: true,
+            depth: 0,
             is_listed: true,
         });
         emit!(self, Code::Syscall);

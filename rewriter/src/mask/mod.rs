@@ -37,7 +37,7 @@ mod unwind_rules;
 mod versions;
 mod wide_turn;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use harden_analysis::plan::Hints;
 use harden_analysis::shown;
 use harden_cfg::{Cfg, Function};
@@ -103,20 +103,6 @@ fn translate(
     Ok(versions.emitter.code)
 }
 
-fn for_unwinders(copy: &Assembly, start: Vaddr) -> unwind::Copy {
-    let origins = copy
-        .origins
-        .iter()
-        .filter(|origin| origin.describes_frame && origin.offset < copy.len());
-    unwind::Copy {
-        code: start..start + copy.len() as u64,
-        origins: origins
-            .map(|origin| (start + origin.offset as u64, origin.original))
-            .collect(),
-        lowered: Default::default(),
-    }
-}
-
 /// The copies are made from `gated`, an earlier state of `image` in which no function starts with a
 /// gate and no loop has one.
 pub(crate) fn add(
@@ -157,17 +143,8 @@ pub(crate) fn add(
         let linked = link::link(&copies, start)?;
         editor.patch(start, &linked.bytes)?;
         map::add(&mut editor, &source, &settings, request, (&copies, &linked))?;
-        let described = copies.iter().zip(&linked.starts);
-        let described: Vec<_> = described
-            .map(|(copy, &start)| for_unwinders(copy, start))
-            .collect();
-        unwind::describe(
-            &mut editor,
-            gated,
-            &described,
-            &|pad| linked.entries.get(&pad).copied(),
-            unwind_rules::masked,
-        )?;
+        unwind::describe(&mut editor, gated, (&copies, &linked), unwind_rules::masked)
+            .map_err(|cause| anyhow!("{cause:#}; leave out --mask, or --exclude the file"))?;
         Ok((editor.finish()?, summary))
     };
     pass().with_context(|| shown(image.path()))

@@ -100,6 +100,7 @@ impl<'a> Versions<'a> {
             offset: self.emitter.code.len(),
             original: step.at(),
             describes_frame: true,
+            depth: 0,
             is_listed: step.starts_block || step.exit.is_some() || step.touches_memory(),
         });
     }

@@ -1,17 +1,17 @@
 //! Sends each way into the original code on to its copy, by a jump over its first five bytes.
 //!
 //! No other place at which control can arrive may lie under that jump. Where there is no room, the
-//! original runs on unchecked, and so all that it leads to becomes such a place.
+//! original runs on, and so all that it leads to becomes such a place.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::Result;
 use harden_cfg::{Block, Evidence, Exit, Function, Target};
 use harden_elf::{Editor, Vaddr, abi};
 
-use super::Source;
-use crate::copy::link::Linked;
-use crate::copy::unwind::landing_pads;
+use super::link::Linked;
+use super::originals::{Obstacle, Originals};
+use super::unwind::landing_pads;
 use crate::domain::stubs::{ENDBR64, relative};
 use crate::mover::has_computed_jump;
 use crate::record::Record;
@@ -19,35 +19,41 @@ use crate::record::Record;
 const JUMP: u8 = 0xe9;
 const JUMP_LEN: u64 = 5;
 
+/// The original code that may still run.
+#[derive(Default)]
+pub struct Remains {
+    /// By entry, each with the first obstacle that was met in it.
+    pub functions: BTreeMap<Vaddr, Obstacle>,
+    pub blocks: HashSet<Vaddr>,
+}
+
 struct Search<'a> {
-    source: &'a Source<'a>,
+    originals: &'a Originals<'a>,
     arrivals: BTreeSet<Vaddr>,
-    /// The blocks whose original may run.
-    running: HashSet<Vaddr>,
     /// Functions with a jump that may lead to any of their instructions.
     scattering: HashSet<Vaddr>,
 }
 
 /// Direct calls and jumps lead here, whether or not they are among a block's successors.
-fn targets_of(source: &Source, block: &Block) -> Vec<Vaddr> {
-    let called = source
+fn targets_of(originals: &Originals, block: &Block) -> Vec<Vaddr> {
+    let called = originals
         .cfg
         .branch_at(block.last())
         .and_then(|branch| match branch.target {
             Target::Direct(target) => Some(target),
             _ => None,
         });
-    source.cfg.successors(block).chain(called).collect()
+    originals.cfg.successors(block).chain(called).collect()
 }
 
 /// The places that pointers, the loader or code without a copy may lead to.
-fn roots(source: &Source) -> BTreeSet<Vaddr> {
-    let Source { image, cfg, .. } = *source;
+fn roots(originals: &Originals) -> BTreeSet<Vaddr> {
+    let Originals { image, cfg, .. } = *originals;
     let pads = HashSet::<Vaddr>::from_iter(landing_pads(image));
     let (copied, others): (Vec<_>, Vec<_>) = cfg
         .jump_tables()
         .iter()
-        .partition(|t| source.tables.has_copy(t));
+        .partition(|t| originals.tables.has_copy(t));
     let cases = HashSet::<&Vaddr>::from_iter(copied.into_iter().flat_map(|table| &table.targets));
     let mut roots = BTreeSet::from_iter(others.into_iter().flat_map(|table| table.targets.clone()));
     roots.extend(cfg.address_loads().iter().map(|load| load.target));
@@ -69,9 +75,9 @@ fn roots(source: &Source) -> BTreeSet<Vaddr> {
             roots.extend(
                 (block.entered_indirectly && !pads.contains(&at) && !is_case(&at)).then_some(at),
             );
-            let is_copied = source.copied.contains(&at);
-            let targets = targets_of(source, block).into_iter();
-            roots.extend(targets.filter(|target| !is_copied || !source.copied.contains(target)));
+            let is_copied = originals.copied.contains(&at);
+            let targets = targets_of(originals, block).into_iter();
+            roots.extend(targets.filter(|target| !is_copied || !originals.copied.contains(target)));
         }
     }
     roots.retain(|&at| cfg.block_containing(at).is_some());
@@ -80,39 +86,31 @@ fn roots(source: &Source) -> BTreeSet<Vaddr> {
 
 impl Search<'_> {
     /// Where the jump for a place can stand.
-    fn site(&self, at: Vaddr) -> Option<Vaddr> {
-        let Source { image, cfg, .. } = *self.source;
-        let function = cfg.function_containing(at)?;
-        let site = at
-            + if image.read(at, ENDBR64.len()) == Some(&ENDBR64) {
-                ENDBR64.len() as u64
-            } else {
-                0
-            };
+    fn site(&self, function: &Function, at: Vaddr) -> Result<Vaddr, Obstacle> {
+        let Originals { image, cfg, .. } = *self.originals;
+        let is_marked = image.read(at, ENDBR64.len()) == Some(&ENDBR64);
+        let site = at + if is_marked { ENDBR64.len() as u64 } else { 0 };
         let end = site + JUMP_LEN;
-        // What is known only from a pointer may be data.
-        let is_code =
-            function.evidence > Evidence::Pointer || cfg.unwind().range_covering(at).is_some();
+        if function.evidence == Evidence::Pointer && cfg.unwind().range_covering(at).is_none() {
+            return Err(Obstacle::MayBeData);
+        }
+        let is_in_first_block =
+            at == function.entry && function.blocks.get(1).is_none_or(|next| next.start >= end);
+        if self.scattering.contains(&function.entry) && !is_in_first_block {
+            return Err(Obstacle::ComputedJump);
+        }
         let is_spare = |byte: u64| {
             let byte = Vaddr(byte);
             cfg.is_padding(byte) || function.block_containing(byte).is_some()
         };
-        let is_alone = match self.scattering.contains(&function.entry) {
-            true => {
-                at == function.entry && function.blocks.get(1).is_none_or(|next| next.start >= end)
-            }
-            false => true,
-        };
-        (self.source.copied.contains(&at)
-            && is_code
-            && is_alone
+        let has_room = self.originals.copied.contains(&at)
             && self.arrivals.range(at + 1..end).next().is_none()
-            && (site.0..end.0).all(is_spare))
-        .then_some(site)
+            && (site.0..end.0).all(is_spare);
+        has_room.then_some(site).ok_or(Obstacle::NoRoom)
     }
 
     fn run_original(&mut self, function: &Function, block: &Block, is_first: bool) -> Vec<Vaddr> {
-        let mut next = targets_of(self.source, block);
+        let mut next = targets_of(self.originals, block);
         // Its calls may throw, and its tables lead to the original cases.
         let indirect = function
             .blocks
@@ -127,53 +125,43 @@ impl Search<'_> {
         next
     }
 
-    /// Returns the functions that have a block whose original may run.
-    fn settle(&mut self) -> BTreeSet<Vaddr> {
-        let cfg = self.source.cfg;
-        let mut functions = BTreeSet::new();
+    fn settle(&mut self) -> Remains {
+        let cfg = self.originals.cfg;
+        let mut remains = Remains::default();
         let mut waiting = Vec::from_iter(self.arrivals.iter().copied());
         while let Some(at) = waiting.pop() {
             let Some(function) = cfg.function_containing(at) else {
                 continue;
             };
-            let Some(block) = function
-                .block_containing(at)
-                .filter(|_| self.site(at).is_none())
+            let (Some(block), Err(obstacle)) =
+                (function.block_containing(at), self.site(function, at))
             else {
                 continue;
             };
-            if !self.running.insert(block.start) {
+            if !remains.blocks.insert(block.start) {
                 continue;
             }
-            for added in self.run_original(function, block, functions.insert(function.entry)) {
+            let is_first = !remains.functions.contains_key(&function.entry);
+            remains.functions.entry(function.entry).or_insert(obstacle);
+            for added in self.run_original(function, block, is_first) {
                 let covering = Vaddr(added.0.saturating_sub(JUMP_LEN + ENDBR64.len() as u64));
                 waiting.extend(self.arrivals.range(covering..=added));
             }
         }
-        functions
+        remains
     }
 }
 
-/// Whether an original that runs could touch the heap there.
-fn accesses_memory(source: &Source, block: &Block) -> bool {
-    let mut factory = iced_x86::InstructionInfoFactory::new();
-    let steps = super::steps::of_block(source, block, &mut factory);
-    steps.iter().any(|step| !step.accesses.is_empty())
-}
-
-/// Returns the functions of which some part may still run unchecked.
 pub fn patch(
     editor: &mut Editor,
-    source: &Source,
+    originals: &Originals,
     linked: &Linked,
-    stock_end: Vaddr,
     record: &mut Record,
-) -> Result<Vec<Vaddr>> {
-    let Source { image, cfg, .. } = *source;
+) -> Result<Remains> {
+    let Originals { image, cfg, .. } = *originals;
     let mut search = Search {
-        source,
-        arrivals: roots(source),
-        running: HashSet::new(),
+        originals,
+        arrivals: roots(originals),
         scattering: HashSet::new(),
     };
     for function in cfg
@@ -196,9 +184,10 @@ pub fn patch(
                 .extend(part.blocks.iter().map(|block| block.start));
         }
     }
-    let mut unchecked = search.settle();
+    let remains = search.settle();
     for &at in &search.arrivals {
-        if let Some(site) = search.site(at) {
+        let function = cfg.function_containing(at);
+        if let Some(Ok(site)) = function.map(|function| search.site(function, at)) {
             record.entrance(
                 site,
                 image.read(site, JUMP_LEN as usize).unwrap_or_default(),
@@ -206,13 +195,5 @@ pub fn patch(
             editor.patch(site, &relative(site, &[JUMP], linked.entries[&at])?)?;
         }
     }
-    unchecked.retain(|&entry| {
-        let mut blocks = cfg
-            .function_at(entry)
-            .into_iter()
-            .flat_map(|function| &function.blocks);
-        entry < stock_end
-            && blocks.any(|b| search.running.contains(&b.start) && accesses_memory(source, b))
-    });
-    Ok(unchecked.into_iter().collect())
+    Ok(remains)
 }

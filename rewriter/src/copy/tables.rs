@@ -3,18 +3,16 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result};
-use harden_cfg::JumpTable;
+use harden_cfg::{Cfg, JumpTable};
 use harden_elf::{Access, Editor, Image, Segment, Vaddr};
 use iced_x86::{Instruction, Mnemonic, Register};
 
-use super::Source;
-use crate::copy::link::Linked;
+use super::link::Linked;
 use crate::mover::instructions_over;
 
 /// Enough for any switch on a byte.
 const TAIL: u64 = 256;
 
-#[derive(Default)]
 pub struct Tables {
     /// By the original's address: the longest reading of it, and its copy.
     copies: BTreeMap<Vaddr, (JumpTable, Vaddr)>,
@@ -28,8 +26,8 @@ fn indexed_by(jump: &Instruction) -> Option<Vaddr> {
         .then(|| Vaddr(jump.memory_displacement64()))
 }
 
-/// A constant that looks like an address can make a table seem to end early, and an index past the
-/// copy's end would go anywhere. So the copy takes in what follows, as long as that leads to code.
+/// A table's end is inferred, and an index past the copy's end would go anywhere. So the copy takes
+/// in what follows, as long as that leads to code.
 fn with_tail(image: &Image, table: &JumpTable) -> JumpTable {
     let (known, size) = (table.targets.len() as u64, u64::from(table.entry_size));
     let entry = |index: u64| {
@@ -49,17 +47,13 @@ fn with_tail(image: &Image, table: &JumpTable) -> JumpTable {
 }
 
 impl Tables {
-    pub fn reserve(editor: &mut Editor, source: &Source) -> Result<Self> {
-        let Source { image, cfg, .. } = *source;
-        let loads = cfg.functions().iter().flat_map(|function| &function.blocks);
-        let loads = loads.flat_map(|block| block.instructions(image));
-        let loads = loads.filter(|i| i.mnemonic() == Mnemonic::Lea && i.is_ip_rel_memory_operand());
-        let loaded: HashSet<u64> = loads.map(|load| load.ip_rel_memory_address()).collect();
+    pub fn reserve(editor: &mut Editor, image: &Image, cfg: &Cfg) -> Result<Self> {
+        let loaded = HashSet::<Vaddr>::from_iter(cfg.address_loads().iter().map(|l| l.target));
         let mut copies: BTreeMap<Vaddr, (JumpTable, Vaddr)> = BTreeMap::new();
         for table in cfg.jump_tables() {
             let jump = instructions_over(image, cfg, table.jump_at..table.jump_at + 1).pop();
             let is_found = match table.entry_size {
-                4 => loaded.contains(&table.table.0),
+                4 => loaded.contains(&table.table),
                 _ => jump.as_ref().and_then(indexed_by) == Some(table.table),
             };
             let whole = with_tail(image, table);
@@ -74,7 +68,7 @@ impl Tables {
         };
         let size = copies.values().map(|(table, _)| size_of(table)).sum();
         if size > 0 {
-            let mut at = editor.add_section(".harden.checks.tables", Access::Read, size, 8)?;
+            let mut at = editor.add_section(".harden.jump_tables", Access::Read, size, 8)?;
             for (table, copy) in copies.values_mut() {
                 *copy = at;
                 at += size_of(table);
@@ -112,11 +106,7 @@ impl Tables {
                 match table.entry_size {
                     4 => {
                         let distance = i32::try_from((target - *copy) as i64);
-                        bytes.extend(
-                            distance
-                                .context("it reaches beyond 2 GB; --exclude it")?
-                                .to_le_bytes(),
-                        );
+                        bytes.extend(distance.context("it reaches beyond 2 GB")?.to_le_bytes());
                     }
                     _ => bytes.extend(target.0.to_le_bytes()),
                 }

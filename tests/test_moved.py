@@ -1,0 +1,74 @@
+"""`harden move`: every function of installed programs and their libraries, with nothing added."""
+
+import json
+import signal
+import subprocess
+
+import lief
+import pytest
+
+from tests.support import programs
+from tests.support.moving import Mover, listed_work
+from tests.support.processes import run
+
+WORK = listed_work("installed.txt")
+
+
+@pytest.fixture(scope="module")
+def mover(harden, tmp_path_factory):
+    return Mover(harden, tmp_path_factory.mktemp("moving"))
+
+
+def test_the_list_has_200_programs():
+    assert len({work.find().resolve() for work in WORK}) >= 200
+
+
+@pytest.mark.parametrize("work", WORK, ids=str)
+def test_an_installed_program_behaves_as_before(mover, work):
+    before, after = mover.before_and_after(work)
+    assert before.status == 0, before.stderr
+    assert after == before
+
+
+def test_the_copies_are_what_runs(harden, tmp_path):
+    moved = tmp_path / "true"
+    run(harden, "move", "/usr/bin/true", "-o", moved)
+    run(moved)
+    copies = lief.parse(moved).get_section(".harden.copies")
+    with moved.open("r+b") as file:
+        file.seek(copies.offset)
+        file.write(b"\xcc" * copies.size)
+    assert subprocess.run(["prlimit", "--core=0", moved]).returncode == -signal.SIGTRAP
+
+
+def test_each_function_that_stays_has_a_reason(harden, tmp_path):
+    stock, moved = programs.build(tmp_path / "stock", "immovable.s"), tmp_path / "moved"
+    report = json.loads(run(harden, "move", stock, "-o", moved, "--format=json"))
+    assert {left["symbol"]: left["reason"] for left in report["left"]}.items() >= {
+        "own_address": "own-address",
+        "transaction": "transaction",
+        "computed_jump": "computed-jump",
+        "no_room": "no-room",
+    }.items()
+    assert "main" not in [left["symbol"] for left in report["left"]]
+    assert b"(own_address): it reads its own address" in run(harden, "move", stock, "-o", moved)
+    run(moved)
+
+
+def test_a_file_whose_code_the_loader_changes_is_refused(harden, tmp_path):
+    source = b"long g; long *f(void) { return &g; }"
+    flags = "-shared -fno-pic -mcmodel=large -Wl,-z,notext -xc - -o stock.so"
+    run("cc", *flags.split(), stdin=source, cwd=tmp_path)
+    command = [harden, "move", "stock.so", "-o", "moved.so"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "stock.so: the loader changes its code" in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["stock.so"]
+
+
+def test_libraries_beside_the_input_are_still_found(harden, tmp_path):
+    library = programs.build(tmp_path / "in/libmodule.so", programs.MODULE)
+    flags = "caller.c -lmodule -lssl -lcrypto -Wl,-rpath,$ORIGIN"
+    stock = programs.build(tmp_path / "in/caller", flags, f"-L{library.parent}")
+    run(harden, "move", stock, "-o", tmp_path / "caller")
+    assert str(library) in run(tmp_path / "caller").decode()
