@@ -7,7 +7,7 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/sbin:/sbin
 SOURCES = git ls-files --cached --others --exclude-standard
 DYNAMORIO = $(or $(HARDEN_DYNAMORIO),target/release/dynamorio)
 
-.PHONY: build test lint demo bench soak-nginx soak-apache wheel notices
+.PHONY: build test lint demo bench sweep soak-nginx soak-apache wheel notices
 # Two targets would compete for apt's lock.
 .NOTPARALLEL:
 
@@ -48,6 +48,10 @@ bench: build
 soak-nginx soak-apache: soak-%: build
 	@$(SETUP) demo bench
 	python3 -m bench.soak $* $(SOAK)
+
+sweep: build
+	@$(SETUP) demo bench test lint python
+	$(PYTHON) -m bench.sweep
 
 wheel:
 	@$(SETUP) build python

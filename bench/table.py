@@ -78,6 +78,13 @@ def ratio_row(title: str, result: Comparison) -> Row:
     return Row(title, *times, f"{result.ratio:.2f} times [{low:.2f}, {high:.2f}]")
 
 
+def growth_row(title: str, small: float, large: float, unit: str, limit: float) -> Row:
+    figures, growth = (f"{each:,.2f} {unit}" for each in (small, large)), large / small
+    return Row(
+        title, *figures, f"{growth:.1f} times", f"{limit:.0f} times", _verdict(growth, limit)
+    )
+
+
 def masking_row(title: str, result: Comparison) -> Row:
     return ratio_row(f"masking: {title}", result)
 
