@@ -6,10 +6,11 @@ mod names;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
+use harden_limits::{self as limits, ReadError};
 use serde::Deserialize;
 
 use crate::shown;
@@ -106,7 +107,7 @@ pub struct ScratchMappings {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Public {
-    #[serde(deserialize_with = "names::expanded")]
+    #[serde(deserialize_with = "names::patterns")]
     pub functions: Vec<String>,
     pub bytes: Option<Value>,
     pub length: Option<Value>,
@@ -118,7 +119,7 @@ pub struct Public {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Secret {
-    #[serde(deserialize_with = "names::expanded")]
+    #[serde(deserialize_with = "names::patterns")]
     pub functions: Vec<String>,
     pub bytes: Value,
     pub length: Value,
@@ -139,7 +140,7 @@ pub struct Condition {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lends {
-    #[serde(deserialize_with = "names::expanded")]
+    #[serde(deserialize_with = "names::patterns")]
     pub functions: Vec<String>,
     pub length: u16,
 }
@@ -148,7 +149,7 @@ pub struct Lends {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Leftover {
-    #[serde(deserialize_with = "names::expanded")]
+    #[serde(deserialize_with = "names::patterns")]
     pub functions: Vec<String>,
     /// From the first argument.
     pub offset: u8,
@@ -245,8 +246,13 @@ impl Model {
 
     /// A user's model, whose driver is found relative to the file.
     pub fn open(path: &Path) -> Result<Self> {
-        fs::read_to_string(path)
-            .map_err(|error| anyhow!("{error}; name a model saved as UTF-8"))
+        let unreadable = |error: &dyn Display| anyhow!("{error}; name a model saved as UTF-8");
+        limits::read_stream(path, limits::MODEL)
+            .map_err(|error| match error {
+                ReadError::Io(error) => unreadable(&error),
+                error => error.into(),
+            })
+            .and_then(|bytes| String::from_utf8(bytes).map_err(|error| unreadable(&error)))
             .and_then(|text| Self::parse(&text, path.parent().unwrap_or(path)))
             .map(|model| Self {
                 is_users: true,
@@ -273,17 +279,28 @@ impl Model {
     }
 
     fn parse(text: &str, folder: &Path) -> Result<Self> {
-        let at_line = |line, cause: &str| anyhow!("line {line}: {}", harden_elf::printable(cause));
+        let mut model = Self::from_text(text)?;
+        (model.driver.load(folder))
+            .map_err(|mistake| at_line(mistake.line(text), &mistake.cause))?;
+        Ok(model)
+    }
+
+    /// A checked model, whose driver is not loaded.
+    pub fn from_text(text: &str) -> Result<Self> {
         let mut model: Self = toml::from_str(text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
             at_line(check::line_at(text, offset), error.message())
         })?;
-        check::check(&model)
-            .and_then(|()| model.driver.load(folder))
+        names::expand_all(&mut model)
+            .and_then(|()| check::check(&model))
             .map_err(|mistake| at_line(mistake.line(text), &mistake.cause))?;
         model.text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         Ok(model)
     }
+}
+
+fn at_line(line: usize, cause: &str) -> anyhow::Error {
+    anyhow!("line {line}: {}", harden_elf::printable(cause))
 }
 
 impl Driver {

@@ -45,16 +45,35 @@ impl Target {
 }
 
 pub(crate) fn audit(target: Target, options: &Options, emit: &mut dyn FnMut(Entry)) {
+    match target.is_input() {
+        true => stream(&mut io::stdin().lock(), options, emit),
+        false => conclude(target, emit, |target, emit| read(target, options, emit)),
+    }
+}
+
+/// Audits a file or an archive that can be read only once, under the name of standard input.
+pub fn stream(input: &mut dyn Read, options: &Options, mut emit: impl FnMut(Entry)) {
+    let target = Target {
+        origin: Origin::new(STANDARD_INPUT.into(), STANDARD_INPUT.into()),
+        path: STANDARD_INPUT.into(),
+        is_named: true,
+    };
+    conclude(target, &mut emit, |target, emit| {
+        Ok(target.stream(input, options, emit))
+    });
+}
+
+/// Reads a target, and adds an entry for the target itself if it is owed one.
+fn conclude(
+    target: Target,
+    emit: &mut dyn FnMut(Entry),
+    read: impl FnOnce(&Target, &mut dyn FnMut(Entry)) -> io::Result<Outcome>,
+) {
     let mut entries = 0usize;
-    let mut counted = |entry| {
+    let outcome = read(&target, &mut |entry| {
         entries += 1;
         emit(entry);
-    };
-    let outcome = if target.is_input() {
-        Ok(target.stream(&mut io::stdin().lock(), options, &mut counted))
-    } else {
-        read(&target, options, &mut counted)
-    };
+    });
     let (is_named, should_be_archive) = (target.is_named, target.should_be_archive());
     let origin = target.origin;
     emit(match outcome {

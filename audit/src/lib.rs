@@ -20,6 +20,7 @@ pub use archive::Limits;
 pub use baseline::{Baseline, BaselineError};
 pub use entry::{Entry, Status};
 pub use exclude::Exclusions;
+pub use file::stream;
 pub use ledger::{Ledger, Summary};
 pub use process::process;
 pub use report::Report;

@@ -34,7 +34,8 @@ pub(crate) fn of<'a>(paths: impl Iterator<Item = &'a str>) -> HashMap<&'a str, S
                 continue;
             };
             let package = package.split(':').next().unwrap_or_default();
-            let listed = names::from_bytes(&fs::read(list.path()).unwrap_or_default());
+            let listed = harden_limits::read(&list.path(), harden_limits::PACKAGE_LIST);
+            let listed = names::from_bytes(&listed.unwrap_or_default());
             for line in listed.lines() {
                 if let Some(&path) = wanted.get(merged(Path::new(line.trim_start_matches('/')))) {
                     owners.insert(path, package.to_owned());

@@ -1,6 +1,5 @@
 //! From an input to its plan, for the main command and for `show`.
 
-use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,6 +12,7 @@ use harden_analysis::trace::{self, Cache};
 use harden_analysis::violations::Log;
 use harden_analysis::{Model, Plan, Profile, Target, shown};
 use harden_elf::{Image, printable};
+use harden_limits::{self as limits, ReadError};
 use tempfile::TempDir;
 
 use crate::interrupt;
@@ -68,22 +68,21 @@ impl Recording {
     /// `None` if the file is something else.
     pub fn open(path: &Path) -> Result<Option<Self>> {
         let read = || -> Result<Option<Self>> {
-            // Opening a FIFO would wait for a writer.
-            if !fs::metadata(path)?.is_file() {
-                return Ok(None);
-            }
+            let file = match limits::open(path) {
+                Err(ReadError::NotAFile(_)) => return Ok(None),
+                opened => opened?,
+            };
             let mut start = Vec::new();
-            File::open(path)?.take(64).read_to_end(&mut start)?;
+            (&file).take(64).read_to_end(&mut start)?;
+            let whole = |limit| limits::read_rest(&file, start.clone(), limit);
             Ok(if Profile::is_json(&start) {
-                Some(Self::Profile(Box::new(Profile::from_json(&fs::read(
-                    path,
-                )?)?)))
+                let profile = Profile::from_json(&whole(limits::PROFILE)?)?;
+                Some(Self::Profile(Box::new(profile)))
             } else if Workload::is_json(&start) {
-                Some(Self::Workload(Box::new(Workload::from_json(&fs::read(
-                    path,
-                )?)?)))
+                let workload = Workload::from_json(&whole(limits::PROFILE)?)?;
+                Some(Self::Workload(Box::new(workload)))
             } else if Log::is_log(&start) {
-                Some(Self::Log(Log::parse(&fs::read(path)?)?))
+                Some(Self::Log(Log::parse(&whole(limits::LOG)?)?))
             } else {
                 None
             })

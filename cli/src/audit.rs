@@ -12,6 +12,7 @@ use harden_audit::{
     Baseline, BaselineError, Entry, Exclusions, Ledger, Limits, Options, Report, Status, report,
 };
 use harden_elf::printable;
+use harden_limits::{self as limits, ReadError};
 
 use crate::interrupt;
 use crate::output::Format;
@@ -36,10 +37,11 @@ pub struct Args {
     #[arg(long = "exclude", value_name = "GLOB")]
     exclusions: Vec<String>,
     /// Refuse an archive that unpacks to more bytes than this; K, M, G or T may follow
-    #[arg(long, value_name = "SIZE", default_value = "8G", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(default_value = limits::UNPACKED_BYTES)]
     max_unpacked: u64,
     /// Refuse archives and compressions that are nested deeper than this
-    #[arg(long, value_name = "LEVELS", default_value_t = 10)]
+    #[arg(long, value_name = "LEVELS", default_value_t = limits::ARCHIVE_DEPTH)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=64))]
     max_depth: u32,
 }
@@ -144,11 +146,12 @@ fn return_large_blocks() {
 }
 
 fn read_baseline(path: &Path) -> Result<Baseline> {
-    let bytes = fs::read(path).map_err(|error| {
-        anyhow!(
+    let bytes = limits::read_stream(path, limits::BASELINE).map_err(|error| match error {
+        ReadError::Io(_) => anyhow!(
             "{}: {error}; make the baseline with --write-baseline",
             shown(path)
-        )
+        ),
+        _ => anyhow!("{}: {error}", shown(path)),
     })?;
     Baseline::parse(&bytes).map_err(|e| anyhow!("{}: {}", shown(path), printable(&e.to_string())))
 }
@@ -168,7 +171,11 @@ fn destination(path: &Path) -> Result<PathBuf> {
     let is_other = |bytes: Vec<u8>| {
         !bytes.is_empty() && matches!(Baseline::parse(&bytes), Err(BaselineError::OtherFile))
     };
-    if !real.is_file() || is_other(fs::read(&real).with_context(|| shown(path))?) {
+    let is_other = match limits::read(&real, limits::BASELINE) {
+        Err(ReadError::Io(error)) => return Err(error).with_context(|| shown(path)),
+        read => read.map_or(true, is_other),
+    };
+    if is_other {
         bail!(
             "{}: exists and is not a baseline; choose another name",
             shown(path)

@@ -1,6 +1,5 @@
 //! Whether an output of the main command is still whole, and its libraries still current.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +8,7 @@ use harden_analysis::linked::is_static;
 use harden_analysis::{digest, shown};
 use harden_elf::Image;
 use harden_gadget_check::verify::{self, Check, Subject, Verdict, fingerprint};
+use harden_limits::{self as limits, ReadError};
 use harden_rewriter::domain::{Output, libraries_folder};
 use harden_runtime::{NOTE_PREFIX, SONAME};
 use serde::{Deserialize, Serialize};
@@ -170,25 +170,35 @@ fn missing() -> Verdict {
     verdict
 }
 
-/// `None` if no regular file is there. Opening a FIFO would wait for a writer.
+/// `None` if no regular file is there.
 fn read(path: &Path) -> Result<Option<Vec<u8>>> {
-    let contents = |file: fs::Metadata| file.is_file().then(|| fs::read(path)).transpose();
-    match fs::metadata(path).and_then(contents) {
-        Ok(bytes) => Ok(bytes),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Ok(None)
-        }
-        Err(error) => bail!(
-            "{}: cannot be read ({error}); check its permissions",
-            shown(path)
-        ),
+    match limits::read(path, limits::ELF_FILE) {
+        Ok(bytes) => Ok(Some(bytes)),
+        Err(ReadError::NotAFile(_)) => Ok(None),
+        Err(ReadError::Io(error)) => match error.kind() {
+            ErrorKind::NotFound | ErrorKind::NotADirectory => Ok(None),
+            _ => bail!(
+                "{}: cannot be read ({error}); check its permissions",
+                shown(path)
+            ),
+        },
+        Err(error) => bail!("{}: {error}", shown(path)),
+    }
+}
+
+/// The manifest in a folder of libraries, unless that is a pipe, a device or too large to be one.
+pub fn report(folder: &Path) -> Result<Report> {
+    let path = folder.join(MANIFEST);
+    let size = limits::open(&path).and_then(|file| Ok(file.metadata()?.len()));
+    match size.and_then(|size| Ok(limits::MANIFEST.check(size)?)) {
+        Ok(()) | Err(ReadError::Io(_)) => Report::open(folder),
+        Err(error) => bail!("{}: {error}", shown(&path)),
     }
 }
 
 impl Manifest {
     fn open(folder: &Path, holds_runtime: bool) -> Result<Self> {
-        let mut manifest: Self =
-            serde_json::from_value(serde_json::to_value(Report::open(folder)?)?)?;
+        let mut manifest: Self = serde_json::from_value(serde_json::to_value(report(folder)?)?)?;
         let lists = |name: Option<&str>| manifest.files.iter().any(|f| f.name.as_deref() == name);
         ensure!(
             lists(None) && (holds_runtime || lists(Some(SONAME))),

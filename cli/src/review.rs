@@ -10,12 +10,12 @@ use harden_elf::{Image, Vaddr, printable};
 use serde_json::json;
 
 use crate::output::{self, Format};
-use crate::report::{Names, Report};
+use crate::report::Names;
 
 /// The stock files, by their names in the log. They are found if the log lies where it does by
 /// default, beside its output, and they are still the same.
 fn stock_files(log: &Path) -> Vec<(String, Image)> {
-    let Ok(report) = Report::open(&log.with_extension("libs")) else {
+    let Ok(report) = crate::bundle::report(&log.with_extension("libs")) else {
         return Vec::new();
     };
     let open = |(name, path, sha256): (&str, &Path, &str)| {

@@ -76,7 +76,7 @@ pub fn run(args: &Args, format: Format, progress: &Progress) -> Result<ExitCode>
             !args.asks_for_plan(),
             "{at}: is already hardened; give --keyed-heap, --mask, --profile, --run and --sandbox with the original"
         );
-        Report::open(&crate::bundle::folder_of(&image))?
+        crate::bundle::report(&crate::bundle::folder_of(&image))?
     } else {
         let ingredients = Ingredients {
             loading: &args.loading,

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use harden_limits::{Exceeded, ReadError};
+
 /// A failure, and the file that it is about.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {cause}", printable(&path.to_string_lossy()))]
@@ -50,6 +52,8 @@ pub enum Cause {
     DebugOnly,
     #[error("corrupt ELF file: {0}; rebuild or reinstall it")]
     Corrupt(String),
+    #[error(transparent)]
+    TooLarge(#[from] Exceeded),
     #[error("needs the library {}, which was not found; install it, or add its folder to LD_LIBRARY_PATH", printable(.0))]
     MissingLibrary(String),
     #[error("needs the program interpreter {}, which was not found; install the C library that it was built for", printable(.0))]
@@ -58,6 +62,19 @@ pub enum Cause {
     NotASysroot,
     #[error("cannot be rewritten: {0}")]
     CannotEdit(String),
+}
+
+impl From<ReadError> for Cause {
+    fn from(error: ReadError) -> Self {
+        match error {
+            ReadError::Io(error) => match error.kind() {
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Self::Missing,
+                _ => Self::Unreadable(error),
+            },
+            ReadError::NotAFile(kind) => Self::NotAFile(kind),
+            ReadError::TooLarge(limit) => Self::TooLarge(limit),
+        }
+    }
 }
 
 impl Cause {

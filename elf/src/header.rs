@@ -1,6 +1,10 @@
 //! Decides whether bytes are a loadable x86-64 ELF file, and reads its two header tables.
 
-use crate::records::{HEADER_SIZE, SECTION_SIZE, SEGMENT_SIZE, slice, u16_at, u32_at, u64_at};
+use harden_limits as limits;
+
+use crate::records::{
+    HEADER_SIZE, Names, SECTION_SIZE, SEGMENT_SIZE, slice, u16_at, u32_at, u64_at,
+};
 use crate::{Cause, FileOffset, PAGE_SIZE, Section, Segment, abi};
 
 /// User space ends here, so sums of checked addresses and sizes cannot overflow.
@@ -104,6 +108,7 @@ pub(crate) fn segments(bytes: &[u8]) -> Result<Vec<Segment>, Cause> {
         (count * SEGMENT_SIZE) as u64,
         "the program headers",
     )?;
+    limits::SEGMENTS.check(count)?;
     Ok(table
         .chunks_exact(SEGMENT_SIZE)
         .map(Segment::parse)
@@ -140,6 +145,10 @@ pub(crate) fn check_segments(bytes: &[u8], segments: &[Segment]) -> Result<(), C
             return fault("overlaps or precedes the one before it");
         }
     }
+    let copied = segments
+        .iter()
+        .filter(|s| s.is_load() || s.kind == abi::PT_NOTE);
+    limits::MAPPED_COPIES.check_multiple(copied.map(|s| s.file_size).sum(), bytes.len() as u64)?;
     previous_end
         .map(drop)
         .ok_or_else(|| Cause::corrupt("no loadable segment"))
@@ -169,19 +178,26 @@ pub(crate) fn sections(bytes: &[u8]) -> Result<Vec<Section>, Cause> {
         count.saturating_mul(SECTION_SIZE as u64),
         "the section headers",
     )?;
+    limits::SECTIONS.check(count)?;
     let records = table.chunks_exact(SECTION_SIZE);
     let names = match records
         .clone()
         .nth(names_index)
-        .map(|r| Section::parse(r, &[]))
+        .map(|r| Section::parse(r, String::new()))
     {
         Some(names) => contents(bytes, &names)?,
         None if count == 0 => &[],
         None => return Err(Cause::corrupt("the section names are in no section")),
     };
-    let sections: Vec<_> = records
-        .map(|record| Section::parse(record, names))
-        .collect();
+    let mut names = Names::new(names, table);
+    let sections = records
+        .map(|record| {
+            Ok(Section::parse(
+                record,
+                names.of(record)?.unwrap_or_default(),
+            ))
+        })
+        .collect::<Result<Vec<_>, Cause>>()?;
     for section in &sections {
         contents(bytes, section)?;
     }

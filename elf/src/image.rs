@@ -1,10 +1,10 @@
 //! An ELF file, checked once and then read-only.
 
 use std::fmt;
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::os::unix::fs::FileTypeExt;
+use std::io::Read;
 use std::path::{Path, PathBuf};
+
+use harden_limits::{self as limits, ReadError};
 
 use crate::records::{HEADER_SIZE, slice, string_at, u16_at, u64_at};
 use crate::{Cause, Error, FileOffset, Relocation, Section, Segment, Symbol, Vaddr};
@@ -17,6 +17,8 @@ pub struct Image {
     installed: Option<PathBuf>,
     bytes: Vec<u8>,
     segments: Vec<Segment>,
+    /// The loadable ones, which are sorted and disjoint.
+    loads: Vec<Segment>,
     sections: Vec<Section>,
     interpreter: Option<String>,
     dynamic: Vec<(u64, u64)>,
@@ -54,6 +56,7 @@ impl Image {
             path: path.to_owned(),
             installed: None,
             bytes,
+            loads: segments.iter().copied().filter(Segment::is_load).collect(),
             segments,
             sections: sections?,
             interpreter: None,
@@ -68,11 +71,13 @@ impl Image {
         };
         image.interpreter = image.read_interpreter()?;
         image.dynamic = dynamic::entries(&image)?;
+        dynamic::check_strings(&image)?;
         image.soname = dynamic::strings(&image, abi::DT_SONAME)?.pop();
         image.rpath = dynamic::strings(&image, abi::DT_RPATH)?.pop();
         image.runpath = dynamic::strings(&image, abi::DT_RUNPATH)?.pop();
         image.needed = dynamic::strings(&image, abi::DT_NEEDED)?;
         image.relocations = dynamic::relocations(&image)?;
+        dynamic::check_versions(&image)?;
         image.dynamic_symbols = dynamic::symbols(&image)?;
         image.static_symbols = image.read_static_symbols()?;
         Ok(image)
@@ -96,7 +101,7 @@ impl Image {
         Symbol::parse_table(
             header::contents(&self.bytes, table)?,
             header::contents(&self.bytes, names)?,
-        )
+        )?
         .ok_or_else(damaged)
     }
 
@@ -161,10 +166,7 @@ impl Image {
 
     /// The stored bytes from an address to the end of its segment.
     pub fn read_to_end(&self, address: Vaddr) -> Option<&[u8]> {
-        let segment = self
-            .segments
-            .iter()
-            .find(|s| s.is_load() && s.contains(address))?;
+        let segment = self.loads_around(address).find(|s| s.contains(address))?;
         self.read(
             address,
             segment.file_size.checked_sub(address - segment.vaddr)? as usize,
@@ -176,10 +178,14 @@ impl Image {
     }
 
     fn locate(&self, address: Vaddr, len: u64) -> Option<FileOffset> {
-        self.segments
-            .iter()
-            .filter(|s| s.is_load())
+        self.loads_around(address)
             .find_map(|s| s.offset_of(address, len))
+    }
+
+    /// The loadable segments that hold an address, or end at it.
+    fn loads_around(&self, address: Vaddr) -> impl Iterator<Item = &Segment> {
+        let first = self.loads.partition_point(|load| load.end() < address);
+        (self.loads[first..].iter()).take_while(move |load| load.vaddr <= address)
     }
 
     pub fn soname(&self) -> Option<&str> {
@@ -259,26 +265,10 @@ impl fmt::Debug for Image {
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>, Cause> {
-    let unreadable = |error: io::Error| match error.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Cause::Missing,
-        _ => Cause::Unreadable(error),
-    };
-    // Opening a FIFO would wait for a writer, so look before opening.
-    match fs::metadata(path).map_err(unreadable)?.file_type() {
-        kind if kind.is_file() => {}
-        kind if kind.is_dir() => return Err(Cause::NotAFile("a directory")),
-        kind if kind.is_fifo() => return Err(Cause::NotAFile("a pipe (FIFO)")),
-        kind if kind.is_socket() => return Err(Cause::NotAFile("a socket")),
-        _ => return Err(Cause::NotAFile("a device")),
-    }
-    let mut file = File::open(path).map_err(unreadable)?;
-    let mut bytes = Vec::new();
+    let file = limits::open(path)?;
+    let mut start = Vec::new();
     // A disk image or core dump named by mistake is refused without being read whole.
-    (&mut file)
-        .take(HEADER_SIZE as u64)
-        .read_to_end(&mut bytes)
-        .map_err(unreadable)?;
-    header::identify(&bytes)?;
-    file.read_to_end(&mut bytes).map_err(unreadable)?;
-    Ok(bytes)
+    ((&file).take(HEADER_SIZE as u64).read_to_end(&mut start)).map_err(ReadError::Io)?;
+    header::identify(&start)?;
+    Ok(limits::read_rest(&file, start, limits::ELF_FILE)?)
 }

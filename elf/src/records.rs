@@ -1,6 +1,8 @@
 //! The fixed-size records of an ELF file.
 
-use crate::{FileOffset, Vaddr, abi};
+use harden_limits as limits;
+
+use crate::{Cause, FileOffset, Vaddr, abi};
 
 pub(crate) const HEADER_SIZE: usize = 64;
 pub(crate) const SEGMENT_SIZE: usize = 56;
@@ -50,6 +52,41 @@ pub(crate) fn slice(bytes: &[u8], start: FileOffset, size: u64) -> Option<&[u8]>
 pub(crate) fn string_at(table: &[u8], at: u64) -> Option<String> {
     let text = std::ffi::CStr::from_bytes_until_nul(table.get(at as usize..)?).ok()?;
     Some(text.to_string_lossy().into_owned())
+}
+
+/// Whether the string at `at` is `text`. It reads no further than that takes.
+pub(crate) fn is_string_at(table: &[u8], at: u64, text: &str) -> bool {
+    let rest = table.get(at as usize..);
+    let after = rest.and_then(|rest| rest.strip_prefix(text.as_bytes()));
+    after.is_some_and(|after| after.first() == Some(&0))
+}
+
+/// Copies the names of a table's records, any number of which may name one long string.
+pub(crate) struct Names<'a> {
+    strings: &'a [u8],
+    stored: u64,
+    copied: u64,
+}
+
+impl<'a> Names<'a> {
+    pub fn new(strings: &'a [u8], records: &[u8]) -> Self {
+        Self {
+            strings,
+            stored: (strings.len() + records.len()) as u64,
+            copied: 0,
+        }
+    }
+
+    /// Sections and symbols both start with the place of their name.
+    pub fn of(&mut self, record: &[u8]) -> Result<Option<String>, Cause> {
+        let rest = self.strings.get(u32_at(record, 0) as usize..);
+        let rest = rest.unwrap_or_default();
+        let length = memchr::memchr(0, rest);
+        self.copied += length.unwrap_or(rest.len()) as u64;
+        limits::NAME_COPIES.check_multiple(self.copied, self.stored)?;
+        limits::NAME_BYTES.check(self.copied)?;
+        Ok(length.map(|length| String::from_utf8_lossy(&rest[..length]).into_owned()))
+    }
 }
 
 /// A program header.
@@ -136,9 +173,9 @@ pub struct Section {
 }
 
 impl Section {
-    pub(crate) fn parse(record: &[u8], names: &[u8]) -> Self {
+    pub(crate) fn parse(record: &[u8], name: String) -> Self {
         Self {
-            name: string_at(names, u32_at(record, 0).into()).unwrap_or_default(),
+            name,
             kind: u32_at(record, 4),
             flags: u64_at(record, 8),
             vaddr: Vaddr(u64_at(record, 16)),
@@ -202,17 +239,20 @@ pub struct Symbol {
 }
 
 impl Symbol {
-    pub(crate) fn parse_table(table: &[u8], names: &[u8]) -> Option<Vec<Self>> {
+    /// `None` if a name is outside `names`.
+    pub(crate) fn parse_table(table: &[u8], names: &[u8]) -> Result<Option<Vec<Self>>, Cause> {
+        limits::SYMBOLS.check(table.len() / SYMBOL_SIZE)?;
+        let mut names = Names::new(names, table);
         let parse = |(index, record): (usize, &[u8])| {
-            Some(Self {
+            Ok(names.of(record)?.map(|name| Self {
                 index,
-                name: string_at(names, u32_at(record, 0).into())?,
+                name,
                 value: Vaddr(u64_at(record, 8)),
                 size: u64_at(record, 16),
                 kind: record[4] & 0xf,
                 binding: record[4] >> 4,
                 defined: u16_at(record, 6) != abi::SHN_UNDEF,
-            })
+            }))
         };
         table
             .chunks_exact(SYMBOL_SIZE)

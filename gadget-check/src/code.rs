@@ -10,8 +10,6 @@ use crate::{Error, Source};
 
 /// Small enough to stay in the processor's cache between the read and the searches.
 const CHUNK: u64 = 128 << 10;
-/// Real files hold dozens. This keeps one that holds nothing else from using up the memory.
-pub(crate) const MOST_SEQUENCES: usize = 200_000;
 
 /// Bytes of a source that are executable at an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +106,7 @@ impl<'a> Code<'a> {
                 }
             }
             found[first..].sort_unstable_by_key(|&(vaddr, _)| vaddr);
-            if found.len() > MOST_SEQUENCES {
+            if found.len() as u64 > harden_limits::SEQUENCES {
                 return Err(Error::TooMany);
             }
         }

@@ -1,5 +1,6 @@
 //! An ELF file's headers, and whether it is one that this machine would run.
 
+use harden_limits as limits;
 use object::elf::{self, FileHeader32, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as Le, ReadRef};
@@ -27,6 +28,7 @@ impl<'a> Headers<'a> {
             return Err(Error::NotAProgram);
         }
         let segments = file.program_headers(Le, data)?;
+        check_size(segments, data.len().unwrap_or_default())?;
         Ok(Self {
             data,
             file,
@@ -83,6 +85,17 @@ impl<'a> Headers<'a> {
         self.offset_of(emptied.sh_addr(Le))
             .is_none_or(|offset| debug_start.is_some_and(|start| offset >= start))
     }
+}
+
+/// Any number of segments may name the same bytes, which are then read once for each.
+pub(crate) fn check_size(segments: &[ProgramHeader64<Le>], file_size: u64) -> Result<(), Error> {
+    limits::SEGMENTS.check(segments.len())?;
+    let read = (segments.iter()).filter(|s| matches!(s.p_type(Le), elf::PT_LOAD | elf::PT_NOTE));
+    // A segment that runs past the end has an error of its own, unless this is debug information.
+    let sizes = read
+        .map(|s| s.p_filesz(Le))
+        .filter(|&size| size <= file_size);
+    Ok(limits::MAPPED_COPIES.check_multiple(sizes.fold(0, u64::saturating_add), file_size)?)
 }
 
 pub(crate) fn has_flag(section: &SectionHeader64<Le>, flag: u32) -> bool {

@@ -55,9 +55,11 @@ pub enum Error {
     BadSegment { vaddr: u64, problem: &'static str },
     #[error(
         "holds more than {} sequences, too many to list; keep that data out of executable memory",
-        code::MOST_SEQUENCES
+        harden_limits::SEQUENCES
     )]
     TooMany,
+    #[error(transparent)]
+    TooLarge(#[from] harden_limits::Exceeded),
     #[error("cannot be read ({0}); try again when nothing is changing it")]
     Unreadable(#[from] io::Error),
 }

@@ -33,7 +33,22 @@ pub(crate) fn executable(headers: &Headers, file_size: u64) -> Result<Vec<Region
         ];
         regions.splice(first..last, replacements.into_iter().flatten());
     }
+    harden_limits::EXECUTABLE_BYTES.check(regions.iter().map(|r| r.length).sum::<u64>())?;
     Ok(regions)
+}
+
+/// Where a segment ends in memory. Within user space, sums of addresses and sizes cannot overflow.
+pub(crate) fn end_of(segment: &ProgramHeader64<Le>) -> Result<u64, Error> {
+    let (vaddr, size) = (
+        segment.p_vaddr(Le),
+        segment.p_memsz(Le).max(segment.p_filesz(Le)),
+    );
+    let end = vaddr.saturating_add(size);
+    if size > 0 && end > ADDRESS_LIMIT {
+        let problem = "is outside user space";
+        return Err(Error::BadSegment { vaddr, problem });
+    }
+    Ok(end)
 }
 
 /// The file pages of a segment, and the end of all its pages in memory.
@@ -46,10 +61,7 @@ fn map(file_size: u64, segment: &ProgramHeader64<Le>) -> Result<(Region, u64), E
         segment.p_filesz(Le),
     );
     let bad = |problem| Err(Error::BadSegment { vaddr, problem });
-    let end = vaddr.saturating_add(segment.p_memsz(Le).max(stored));
-    if end > ADDRESS_LIMIT {
-        return bad("is outside user space");
-    }
+    let end = end_of(segment)?;
     let lead = vaddr % PAGE;
     if offset % PAGE != lead {
         return bad("is not aligned with its file offset");

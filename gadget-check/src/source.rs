@@ -3,9 +3,11 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use object::read::{ReadCache, ReadCacheOps};
+use harden_limits::AUDITED_TABLE_BYTES;
+use object::read::{ReadCache, ReadCacheOps, ReadRef};
 
 /// Bytes that can be read at any offset.
 pub trait Source {
@@ -42,16 +44,34 @@ impl Source for FileSource {
 }
 
 /// A source as `object` reads it: each table is fetched when first asked for, and then kept.
-pub(crate) type Tables<'a> = ReadCache<Cursor<'a>>;
+pub(crate) struct Tables<'a>(ReadCache<Cursor<'a>>);
 
 pub(crate) fn tables(source: &dyn Source) -> Tables<'_> {
-    ReadCache::new(Cursor {
+    Tables(ReadCache::new(Cursor {
         source,
         position: 0,
-    })
+    }))
 }
 
-pub(crate) struct Cursor<'a> {
+impl<'a> ReadRef<'a> for &'a Tables<'_> {
+    fn len(self) -> Result<u64, ()> {
+        self.0.len()
+    }
+
+    /// A file with holes can hold a table of any size, at no cost to whoever made it.
+    fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
+        if size > AUDITED_TABLE_BYTES {
+            return Err(());
+        }
+        self.0.read_bytes_at(offset, size)
+    }
+
+    fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
+        self.0.read_bytes_at_until(range, delimiter)
+    }
+}
+
+struct Cursor<'a> {
     source: &'a dyn Source,
     position: u64,
 }

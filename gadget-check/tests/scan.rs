@@ -1,6 +1,6 @@
 //! Scans small files that are built here byte by byte, and the system's C library.
 
-use harden_gadget_check::{Error, Finding, Kind, scan_elf};
+use harden_gadget_check::{Error, Finding, Kind, scan_elf, verify};
 
 const R: u64 = 4;
 const RX: u64 = 5;
@@ -58,6 +58,18 @@ fn finds_wrpkru_in_code_and_not_in_data() {
         addresses(&elf(&[(R, 0x1000, 0x8000, 0x100)], &[(0x1010, WRPKRU)])),
         []
     );
+}
+
+#[test]
+fn a_stock_file_must_lie_in_user_space_too() {
+    let [file, stock] = [0x8000, u64::MAX - 0xfff].map(|at| elf(&[(RX, 0x1000, at, 0x2000)], &[]));
+    let subject = verify::Subject {
+        bytes: &file,
+        stock: Some(&stock),
+        runtime: None,
+    };
+    let error = verify::verify(subject).unwrap_err().to_string();
+    assert!(error.contains("outside user space"), "{error}");
 }
 
 #[test]

@@ -6,10 +6,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use crate::{Error, printable};
+use harden_limits::{ReadError, SECRET};
 
-/// Room for a key log of 200,000 connections; also ends the reading of an endless device.
-const MAX_INPUT_BYTES: u64 = 256 << 20;
+use crate::{Error, printable};
 
 pub enum Spec {
     File(OsString),
@@ -52,11 +51,12 @@ impl Spec {
             Self::File(glob) => matching_files(glob)?
                 .iter()
                 .map(|path| {
-                    read_stream(printable(path.as_os_str().as_bytes()), fs::File::open(path))
+                    let name = printable(path.as_os_str().as_bytes());
+                    input(name, harden_limits::read_stream(path, SECRET))
                 })
                 .collect(),
             Self::Env(name) => Ok(vec![read_variable(name)?]),
-            Self::Stdin => Ok(vec![read_stream("stdin".into(), Ok(io::stdin()))?]),
+            Self::Stdin => Ok(vec![input("stdin".into(), read_standard_input())?]),
         }
     }
 }
@@ -94,16 +94,18 @@ fn read_variable(variable: &OsStr) -> Result<Input, Error> {
     Ok(Input { name, bytes })
 }
 
-fn read_stream(name: String, stream: io::Result<impl Read>) -> Result<Input, Error> {
+fn read_standard_input() -> Result<Vec<u8>, ReadError> {
     let mut bytes = Vec::new();
-    let length = stream
-        .and_then(|stream| stream.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| unreadable(&name, &cause))?;
-    if length as u64 > MAX_INPUT_BYTES {
-        let problem = format!("larger than {} MiB; split it", MAX_INPUT_BYTES >> 20);
-        return Err(Error::secret(&name, problem));
+    SECRET.check(io::stdin().take(SECRET.most + 1).read_to_end(&mut bytes)?)?;
+    Ok(bytes)
+}
+
+fn input(name: String, read: Result<Vec<u8>, ReadError>) -> Result<Input, Error> {
+    match read {
+        Ok(bytes) => Ok(Input { name, bytes }),
+        Err(ReadError::Io(cause)) => Err(unreadable(&name, &cause)),
+        Err(problem) => Err(Error::secret(&name, problem.to_string())),
     }
-    Ok(Input { name, bytes })
 }
 
 fn unreadable(name: &str, cause: &io::Error) -> Error {

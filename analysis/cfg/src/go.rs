@@ -51,7 +51,10 @@ fn parse(image: &Image, module: u64) -> Option<Vec<Range<u64>>> {
         let offset = read_i32(image, rows.checked_add(8 * row)?)? as u32;
         text.checked_add(offset.into())
     };
-    (0..word(table, HEADER_COUNT)?)
+    let count = word(table, HEADER_COUNT)?;
+    // Many words may lead here, so a count that is too large must fail before the rows are read.
+    read(image, rows, count.checked_mul(8)?.checked_add(4)?)?;
+    (0..count)
         .map(|row| Some(entry(row)?..entry(row + 1)?))
         .collect()
 }

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use harden_elf::{Image, Symbol, abi};
+use harden_limits::{Exceeded, INITIALISERS};
 
 use crate::code::{Text, read, read_u64};
 use crate::{PltEntry, Target, Unwind, go, plt};
@@ -70,7 +71,9 @@ impl<'a> Layout<'a> {
             .chain(image.static_symbols())
             .for_each(|s| layout.note(s));
         layout.read_relocations(image);
-        layout.read_loader_entries(image);
+        layout
+            .read_loader_entries(image)
+            .map_err(|limit| limit.to_string())?;
         if !image.is_position_independent() {
             layout.read_absolute_pointers(image);
         }
@@ -173,7 +176,7 @@ impl<'a> Layout<'a> {
         }
     }
 
-    fn read_loader_entries(&mut self, image: &Image) {
+    fn read_loader_entries(&mut self, image: &Image) -> Result<(), Exceeded> {
         let run = [
             Some(image.entry().0),
             image.dynamic(abi::DT_INIT),
@@ -198,15 +201,19 @@ impl<'a> Layout<'a> {
             .sections()
             .iter()
             .filter(|section| kinds.contains(&section.kind));
+        let mut count = 0u64;
         for (start, size) in by_tag.chain(by_section.map(|s| (s.vaddr.0, s.size))) {
             for at in (start..start.saturating_add(size)).step_by(8) {
                 let Some(stored) = read_u64(image, at) else {
                     break;
                 };
+                count += 1;
+                INITIALISERS.check(count)?;
                 let entry = self.relative.get(&at).copied().unwrap_or(stored);
                 self.named.extend(Some(entry).filter(|&entry| entry != 0));
             }
         }
+        Ok(())
     }
 
     /// A fixed-address program has no relocations, so any aligned word may be a pointer.

@@ -51,6 +51,8 @@ impl Unwind {
             if unwind.tables.iter().any(holds) {
                 continue;
             }
+            (harden_limits::UNWIND_TABLES.check(unwind.tables.len() + 1))
+                .map_err(|e| e.to_string())?;
             // A table starts with the CIE that its first record points back to.
             let field = record.wrapping_add(4);
             let cie = read_i32(image, field).map(|back| field.wrapping_sub(back as u64));

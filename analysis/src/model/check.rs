@@ -100,6 +100,8 @@ fn check_secret(rule: &Secret, path: &str) -> Checked {
 
 fn check_libraries(model: &Model) -> Checked {
     check_sonames(&model.libraries, "libraries")?;
+    let versions = harden_limits::MODEL_VERSIONS.check(model.other_versions.len());
+    versions.or_else(|limit| require(false, "other_versions", limit.to_string()))?;
     for (index, names) in model.other_versions.iter().enumerate() {
         let path = format!("other_versions.{index}");
         let cause = "each of `other_versions` must list one SONAME for each of `libraries`";

@@ -62,7 +62,7 @@ pub enum Holder {
 }
 
 /// What lay in a holder.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Held {
     /// A plain copy of a secret.

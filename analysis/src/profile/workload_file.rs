@@ -1,7 +1,5 @@
 //! A [`Workload`] as a file, and whether it still fits the files that it was made for.
 
-use std::fs;
-
 use anyhow::{Result, anyhow, bail, ensure};
 use harden_elf::{Image, printable};
 use serde::Deserialize;
@@ -44,7 +42,8 @@ impl TracedFile {
         let (path, sha256) = match image {
             Some(image) => (image.path(), digest(image.bytes())),
             None if self.is_module && self.path.is_file() => {
-                let bytes = fs::read(&self.path).map_err(|e| anyhow!("{}: {e}", shown(&self.path)));
+                let bytes = harden_limits::read(&self.path, harden_limits::ELF_FILE);
+                let bytes = bytes.map_err(|e| anyhow!("{}: {e}", shown(&self.path)));
                 (self.path.as_path(), digest(&bytes?))
             }
             None if self.is_module => bail!(

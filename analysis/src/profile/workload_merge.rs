@@ -1,6 +1,6 @@
 //! Adds up the profiles of workloads.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem::take;
 
 use super::Place;
@@ -56,7 +56,14 @@ fn disjoint(ranges: &[((u64, u64), Held)]) -> Vec<((u64, u64), Held)> {
     let edges: BTreeSet<u64> = ranges.iter().flat_map(|(r, _)| [r.0, r.1]).collect();
     let edges = Vec::from_iter(edges);
     let mut parts = vec![Held::default(); edges.len()];
-    for &((low, high), held) in ranges {
+    let mut ranges = ranges.to_vec();
+    ranges.sort_by_key(|(range, _)| *range);
+    // How far each kind of contents is marked already, so that nested ranges cost no more.
+    let mut reached = HashMap::new();
+    for ((low, high), held) in ranges {
+        let end: &mut u64 = reached.entry(held).or_default();
+        let (low, high) = (low.max(*end), high.max(*end));
+        *end = high;
         let index = |edge| edges.partition_point(|&other| other < edge);
         (parts[index(low)..index(high)].iter_mut()).for_each(|part| *part |= held);
     }

@@ -4,15 +4,14 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 
 use flate2::bufread::GzDecoder;
+use harden_limits::WINDOW_BYTES;
 use lzma_rust2::{LzipReader, LzmaReader, XzReader};
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 use super::format::Compression;
 
-/// The most history that a stream may ask us to keep. `xz -9` needs an eighth of it.
-const LARGEST_WINDOW: u64 = 512 << 20;
-const LARGEST_WINDOW_KIB: u32 = (LARGEST_WINDOW >> 10) as u32;
+const WINDOW_KIB: u32 = (WINDOW_BYTES >> 10) as u32;
 
 pub(super) fn decoder<'a>(
     compression: Compression,
@@ -23,11 +22,11 @@ pub(super) fn decoder<'a>(
         Compression::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
         Compression::Gzip => Box::new(Gzip(Some(GzDecoder::new(input)))),
         Compression::Lzip => Box::new(LzipReader::new(input)),
-        Compression::Lzma => Box::new(LzmaReader::new_mem_limit(input, LARGEST_WINDOW_KIB, None)?),
-        Compression::Xz => Box::new(XzReader::new_mem_limit(input, true, LARGEST_WINDOW_KIB)),
+        Compression::Lzma => Box::new(LzmaReader::new_mem_limit(input, WINDOW_KIB, None)?),
+        Compression::Xz => Box::new(XzReader::new_mem_limit(input, true, WINDOW_KIB)),
         Compression::Zstd => {
             let mut frame = FrameDecoder::new();
-            frame.set_max_window_size(LARGEST_WINDOW);
+            frame.set_max_window_size(WINDOW_BYTES);
             Box::new(Zstd { input, frame })
         }
     })

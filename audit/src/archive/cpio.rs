@@ -10,7 +10,6 @@ const HEADER: usize = 110;
 const MODE: usize = 14;
 const FILE_SIZE: usize = 54;
 const NAME_SIZE: usize = 94;
-const LONGEST_NAME: u64 = 1 << 16;
 const FILE_TYPE: u64 = 0o170_000;
 const REGULAR_FILE: u64 = 0o100_000;
 const TRAILER: &[u8] = b"TRAILER!!!";
@@ -28,7 +27,7 @@ pub(super) fn read(unpacker: &mut Unpacker, level: &Level, input: &mut dyn Read)
         input.read_exact(&mut header)?;
         let field = |offset: usize| number(&header[offset..][..8], 16);
         let (name_size, size) = (field(NAME_SIZE)?, field(FILE_SIZE)?);
-        if !is_header(&header) || name_size > LONGEST_NAME {
+        if !is_header(&header) || name_size > harden_limits::MEMBER_PATH.most {
             return Err(io::Error::other("a cpio header is not valid"));
         }
         let mut name = vec![0; name_size as usize];

@@ -14,6 +14,7 @@ mod tarball;
 use std::io::{self, ErrorKind, Read, Write};
 
 use harden_gadget_check::{FileSource, inspect};
+use harden_limits::{ARCHIVE_FINDINGS, Exceeded, MEMBER_PATH};
 
 pub(crate) use format::{Format, read_head};
 pub use limits::Limits;
@@ -44,6 +45,10 @@ fn refuse(text: String) -> io::Error {
     io::Error::other(Refusal(text))
 }
 
+fn exceeded(limit: Exceeded) -> io::Error {
+    refuse(limit.to_string())
+}
+
 fn explain(error: &io::Error) -> String {
     match error.kind() {
         _ if error.get_ref().is_some_and(|inner| inner.is::<Refusal>()) => error.to_string(),
@@ -69,6 +74,7 @@ pub(crate) fn audit(
         options,
         allowance: &allowance,
         emit,
+        reported: 0,
     };
     let level = Level {
         origin: origin.clone(),
@@ -124,9 +130,16 @@ struct Unpacker<'a> {
     options: &'a Options,
     allowance: &'a Allowance,
     emit: &'a mut dyn FnMut(Entry),
+    /// Entries and their findings. Each takes memory in the ledger, and few bytes in an archive.
+    reported: usize,
 }
 
 impl Unpacker<'_> {
+    fn emit(&mut self, entry: Entry) {
+        self.reported += 1 + entry.findings.len() + entry.hazards.len();
+        (self.emit)(entry);
+    }
+
     fn stream(&mut self, level: &Level, input: &mut dyn Read) -> io::Result<Outcome> {
         let head = read_head(input)?;
         let input = &mut head.as_slice().chain(input);
@@ -180,7 +193,7 @@ impl Unpacker<'_> {
     /// A stream that may be anything.
     fn file(&mut self, level: &Level, input: &mut dyn Read) -> io::Result<()> {
         if let Outcome::Unsupported(name) = self.stream(level, input)? {
-            (self.emit)(unopened(level.origin.clone(), name));
+            self.emit(unopened(level.origin.clone(), name));
         }
         Ok(())
     }
@@ -194,14 +207,18 @@ impl Unpacker<'_> {
         archive: &mut dyn Read,
         visit: impl FnOnce(&mut Self, &Level, &mut dyn Read) -> io::Result<()>,
     ) -> io::Result<()> {
+        MEMBER_PATH
+            .check(level.origin.path.len())
+            .map_err(exceeded)?;
         self.allowance.expect(size)?;
         let mut member = Member::new(archive, size);
         let is_wanted = size > 0 && !self.options.exclusions.cover(&level.origin);
         let visited = is_wanted.then(|| visit(self, level, &mut member));
         self.allowance.spend(0)?;
+        ARCHIVE_FINDINGS.check(self.reported).map_err(exceeded)?;
         member.finish()?;
         if let Some(Err(error)) = visited {
-            (self.emit)(Entry::error(level.origin.clone(), explain(&error)));
+            self.emit(Entry::error(level.origin.clone(), explain(&error)));
         }
         Ok(())
     }
@@ -214,7 +231,7 @@ impl Unpacker<'_> {
         } else {
             inspect::elf(&spill(bytes, input)?)
         };
-        (self.emit)(Entry::of(origin.clone(), result));
+        self.emit(Entry::of(origin.clone(), result));
         Ok(())
     }
 }

@@ -2,15 +2,14 @@
 
 use std::io::{self, Read};
 
+use harden_limits::TAR_HEADER_BYTES;
+
 use super::limits::Allowance;
 use super::{Level, Unpacker};
 use crate::entry::Entry;
 
-/// The tar reader keeps long names and extended headers in memory, whatever size they claim.
-const LARGEST_HEADERS: u64 = 16 << 20;
-
 pub(super) fn read(unpacker: &mut Unpacker, level: &Level, input: &mut dyn Read) -> io::Result<()> {
-    let headers = Allowance::new(LARGEST_HEADERS);
+    let headers = Allowance::new(TAR_HEADER_BYTES);
     let mut archive = tar::Archive::new(headers.meter(input));
     // Reading on to the very end finds appended archives, and checks the compressor's checksum.
     archive.set_ignore_zeros(true);
@@ -28,13 +27,13 @@ pub(super) fn read(unpacker: &mut Unpacker, level: &Level, input: &mut dyn Read)
             unpacker.member(&inner, size, &mut entry, |unpacker, inner, _| {
                 let reason = "is stored in the pax sparse form, which is not read; \
                               unpack the archive, and audit the folder";
-                (unpacker.emit)(Entry::error(inner.origin.clone(), reason));
+                unpacker.emit(Entry::error(inner.origin.clone(), reason));
                 Ok(())
             })?;
         } else {
             unpacker.member(&inner, size, &mut entry, Unpacker::file)?;
         }
-        headers.renew(LARGEST_HEADERS);
+        headers.renew(TAR_HEADER_BYTES);
     }
     Ok(())
 }

@@ -5,9 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::sections::{allocated, intern};
-use super::tables::{Role, is_table_tag, linked_records};
+use super::tables::{Role, is_table_tag};
 use super::{Editor, Outcome, check_name, refuse};
-use crate::records::{DYNAMIC_SIZE, put, string_at, u32_at, words};
+use crate::dynamic::linked_records;
+use crate::records::{DYNAMIC_SIZE, is_string_at, put, string_at, u32_at, words};
 use crate::tokens;
 use crate::{Cause, Error, FileOffset, PAGE_SIZE, Section, Vaddr, abi, printable};
 
@@ -49,7 +50,7 @@ impl Editor<'_> {
 
     fn position_of_needed(&mut self, name: &str) -> Outcome<usize> {
         for (position, (tag, value)) in self.dynamic.clone().into_iter().enumerate() {
-            if tag == NEEDED && string_at(self.strings()?, value).as_deref() == Some(name) {
+            if tag == NEEDED && is_string_at(self.strings()?, value, name) {
                 return Ok(position);
             }
         }
@@ -105,19 +106,14 @@ impl Editor<'_> {
     /// Version requirements name their library by the same string as `DT_NEEDED`.
     fn rename_version_source(&mut self, old: &str, new: u32) -> Outcome {
         let image = self.image;
+        let strings = crate::dynamic::string_table(image)?;
         let first = image.dynamic(abi::DT_VERNEED).map(Vaddr);
         for at in first
             .into_iter()
             .flat_map(|first| linked_records(image, first, VERNEED_SIZE))
         {
             let record = self.original_mut(at, VERNEED_SIZE as usize)?;
-            if string_at(
-                crate::dynamic::string_table(image)?,
-                u32_at(record, VN_FILE).into(),
-            )
-            .as_deref()
-                == Some(old)
-            {
+            if is_string_at(strings, u32_at(record, VN_FILE).into(), old) {
                 put(record, VN_FILE, new.to_le_bytes());
             }
         }

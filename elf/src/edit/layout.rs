@@ -171,7 +171,7 @@ impl Editor<'_> {
         // Slots that were reserved and not needed become `PT_NULL`.
         bytes.resize(table.bytes.len(), 0);
         let count = bytes.len() / SEGMENT_SIZE;
-        if count >= abi::PN_XNUM.into() {
+        if harden_limits::SEGMENTS.check(count).is_err() {
             return refuse("it would have too many segments");
         }
         self.memory

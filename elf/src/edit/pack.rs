@@ -241,6 +241,9 @@ impl Editor<'_> {
             self.move_table(index, at);
         }
         self.memory.loads.retain(|load| load.end() > load.vaddr);
+        if self.memory.loads.is_empty() {
+            return refuse("its segments hold no code or data");
+        }
         Ok(())
     }
 

@@ -225,12 +225,9 @@ impl Editor<'_> {
 /// Where a string starts in a string table, appending it unless it is already there.
 pub(super) fn intern(table: &mut Vec<u8>, text: &[u8]) -> Outcome<u32> {
     let wanted = [text, &[0]].concat();
-    let at = table
-        .windows(wanted.len())
-        .position(|window| window == wanted)
-        .unwrap_or_else(|| {
-            table.extend(&wanted);
-            table.len() - wanted.len()
-        });
+    let at = memchr::memmem::find(table, &wanted).unwrap_or_else(|| {
+        table.extend(&wanted);
+        table.len() - wanted.len()
+    });
     u32::try_from(at).or_else(|_| refuse("a string table is limited to 4 GB"))
 }

@@ -65,6 +65,7 @@ impl Editor<'_> {
     /// Takes every movable table out of memory, until `place_tables` finds it a place again.
     pub(super) fn lift_tables(&mut self) -> Outcome {
         let candidates = candidates(self.image);
+        harden_limits::MOVED_TABLES.check(candidates.len())?;
         for (role, old, align) in &candidates {
             let alone = candidates
                 .iter()
@@ -348,35 +349,10 @@ fn measure(image: &Image, tag: u32, at: Vaddr) -> Option<u64> {
             let chains = crate::dynamic::hashed_symbols(image)?.checked_sub(word(at + 4)?)?;
             Some(16 + 8 * word(at + 8)? + 4 * (word(at)? + chains))
         }
-        // Both are lists of records that each own a list. A record ends with the distance to the
-        // first of its own, then the distance to the next record, which is 0 in the last one.
         abi::DT_VERDEF | abi::DT_VERNEED => {
-            let (outer_size, inner_size) = if tag == abi::DT_VERDEF {
-                (20, 8)
-            } else {
-                (16, 16)
-            };
-            let mut end = at;
-            for outer in linked_records(image, at, outer_size) {
-                let inner =
-                    linked_records(image, outer + word(outer + (outer_size - 8))?, inner_size)
-                        .last()?;
-                end = end.max(outer + outer_size).max(inner + inner_size);
-            }
-            Some(end - at)
+            let records = crate::dynamic::version_records(image, tag, at);
+            Some(records.map(|record| record.end).max()? - at)
         }
         _ => None,
     }
-}
-
-/// Walks a list of version records, whose last word is the distance to the next.
-pub(super) fn linked_records(
-    image: &Image,
-    first: Vaddr,
-    size: u64,
-) -> impl Iterator<Item = Vaddr> {
-    std::iter::successors(Some(first), move |&record| {
-        let next = u32_at(image.read(record + (size - 4), 4)?, 0);
-        (next != 0).then(|| record + u64::from(next))
-    })
 }

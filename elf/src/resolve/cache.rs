@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::records::{string_at, u32_at, u64_at};
+use crate::records::{is_string_at, string_at, u32_at, u64_at};
 
 pub(super) const PATH: &str = "/etc/ld.so.cache";
 
@@ -21,11 +21,14 @@ pub(super) fn look_up(cache: &[u8], name: &str, subfolders: &[PathBuf]) -> Optio
         .chunks_exact(ENTRY_SIZE)
         .take(count)
         .filter_map(|entry| {
-            let text = |field| string_at(cache, u32_at(entry, field).into());
-            if u32_at(entry, 0) != X86_64_LIBC6 || text(4)? != name {
+            let [flags, key, value] = [0, 4, 8].map(|field| u32_at(entry, field));
+            if flags != X86_64_LIBC6 || !is_string_at(cache, key.into(), name) {
                 return None;
             }
-            let path = PathBuf::from(text(8)?);
+            let end = cache
+                .len()
+                .min(value as usize + harden_limits::PATH.most as usize);
+            let path = PathBuf::from(string_at(&cache[..end], value.into())?);
             let folder = path.parent()?;
             let is_generic = u64_at(entry, 16) == 0;
             let fits =

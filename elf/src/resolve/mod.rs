@@ -9,6 +9,8 @@ use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use harden_limits::{Limit, ReadError};
+
 use crate::{Cause, Error, Image};
 use search::Search;
 pub use sysroot::Sysroot;
@@ -58,7 +60,7 @@ impl Process {
     fn start(root: &Image, library_path: &str, sysroot: Option<&Sysroot>) -> Result<Self, Error> {
         let interpreter = open_interpreter(root, sysroot)?;
         let mut process = Self {
-            search: Search::new(root, interpreter.as_ref(), library_path, sysroot),
+            search: Search::new(root, interpreter.as_ref(), library_path, sysroot)?,
             interpreter,
             names: HashSet::new(),
             files: HashSet::new(),
@@ -126,7 +128,7 @@ pub fn find_library_in(
     sysroot: Option<&Sysroot>,
 ) -> Result<Option<Image>, Error> {
     let interpreter = open_interpreter(requester, sysroot)?;
-    Search::new(requester, interpreter.as_ref(), &library_path(), sysroot).find(name, &[requester])
+    Search::new(requester, interpreter.as_ref(), &library_path(), sysroot)?.find(name, &[requester])
 }
 
 /// The folder that `$ORIGIN` stands for. The kernel resolves a program's links; ld.so leaves a library's.
@@ -141,6 +143,14 @@ pub fn origin(image: &Image) -> PathBuf {
         .or_else(|| std::path::absolute(image.path()).ok())
         .unwrap_or_default();
     path.parent().map(Path::to_owned).unwrap_or_default()
+}
+
+/// The loader's cache or configuration. As for ld.so, one that cannot be read counts as empty.
+fn read_settings(path: &Path, limit: Limit) -> Result<Vec<u8>, Error> {
+    match harden_limits::read(path, limit) {
+        Err(ReadError::TooLarge(limit)) => Err(Error::new(path, limit.into())),
+        read => Ok(read.unwrap_or_default()),
+    }
 }
 
 fn library_path() -> String {

@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use harden_limits as limits;
+
 use super::loader::{Loader, STANDARD_INTERPRETER};
-use super::{Sysroot, cache, origin};
+use super::{Sysroot, cache, origin, read_settings};
 use crate::{Cause, Error, Image, abi, tokens};
 
 pub(super) struct Search {
@@ -21,22 +23,26 @@ impl Search {
         interpreter: Option<&Image>,
         library_path: &str,
         sysroot: Option<&Sysroot>,
-    ) -> Self {
+    ) -> Result<Self, Error> {
         let standard = sysroot.and_then(|s| s.open_installed(Path::new(STANDARD_INTERPRETER)).ok());
         let cache = match sysroot {
-            Some(sysroot) => sysroot.read(Path::new(cache::PATH)),
-            None => std::fs::read(cache::PATH).ok(),
+            Some(sysroot) => sysroot.read(Path::new(cache::PATH), limits::LOADER_CACHE)?,
+            None => read_settings(Path::new(cache::PATH), limits::LOADER_CACHE)?,
         };
-        let host = || Box::new(Self::new(root, None, library_path, None));
+        let with_host = |sysroot: &Sysroot| {
+            let host = Self::new(root, None, library_path, None)?;
+            Ok((sysroot.clone(), Box::new(host)))
+        };
+        let configured = sysroot.map(Sysroot::configured_folders).transpose()?;
         let mut search = Self {
             loader: Loader::describe(interpreter.or(standard.as_ref())),
-            cache: cache.unwrap_or_default(),
+            cache,
             library_path: Vec::new(),
-            sysroot: sysroot.map(|sysroot| (sysroot.clone(), host())),
-            configured: sysroot.map(Sysroot::configured_folders).unwrap_or_default(),
+            sysroot: sysroot.map(with_host).transpose()?,
+            configured: configured.unwrap_or_default(),
         };
         search.library_path = search.folders(Some(&library_path.replace(';', ":")), root);
-        search
+        Ok(search)
     }
 
     pub fn expand(&self, text: &str, owner: &Image) -> String {
@@ -77,9 +83,13 @@ impl Search {
         (self.sysroot.as_ref()).map_or(Ok(None), |(_, host)| host.find(name, chain))
     }
 
-    fn candidates(&self, name: &str, chain: &[&Image]) -> Vec<PathBuf> {
+    fn candidates<'a>(
+        &'a self,
+        name: &'a str,
+        chain: &[&Image],
+    ) -> Box<dyn Iterator<Item = PathBuf> + 'a> {
         if name.contains('/') {
-            return vec![name.into()];
+            return Box::new(std::iter::once(name.into()));
         }
         let requester = chain[0];
         let mut folders = Vec::new();
@@ -91,7 +101,7 @@ impl Search {
         folders.extend(self.library_path.iter().cloned());
         folders.extend(self.folders(requester.runpath(), requester));
 
-        let within = |folder: &PathBuf| {
+        let within = move |folder: &PathBuf| {
             self.loader
                 .subfolders
                 .iter()
@@ -102,13 +112,14 @@ impl Search {
         let use_system =
             requester.dynamic(abi::DT_FLAGS_1).unwrap_or(0) & u64::from(abi::DF_1_NODEFLIB) == 0;
         let cached = cache::look_up(&self.cache, name, &self.loader.subfolders);
-        let mut paths: Vec<_> = folders.iter().flat_map(within).collect();
-        paths
-            .extend(cached.filter(|path| {
-                use_system || !system.iter().any(|folder| path.starts_with(folder))
-            }));
-        let folders = self.configured.iter().chain(system);
-        paths.extend(folders.filter(|_| use_system).flat_map(within));
-        paths
+        let cached = cached
+            .filter(|path| use_system || !system.iter().any(|folder| path.starts_with(folder)));
+        let own = folders.into_iter().flat_map(move |folder| within(&folder));
+        let usual = self
+            .configured
+            .iter()
+            .chain(system)
+            .filter(move |_| use_system);
+        Box::new(own.chain(cached).chain(usual.flat_map(within)))
     }
 }

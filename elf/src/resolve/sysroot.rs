@@ -1,10 +1,14 @@
 //! A folder that stands for `/`: an unpacked package or image.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
+use harden_limits::{self as limits, Limit};
+
+use super::read_settings;
 use crate::{Cause, Error, Image};
 
 /// As many as the kernel follows.
@@ -14,6 +18,13 @@ const CONFIGURATION: &str = "/etc/ld.so.conf";
 #[derive(Clone, Debug)]
 pub struct Sysroot {
     folder: PathBuf,
+}
+
+#[derive(Default)]
+struct Included {
+    files: HashSet<PathBuf>,
+    /// With the repeated ones.
+    count: usize,
 }
 
 /// The steps of a path, last first.
@@ -67,10 +78,9 @@ impl Sysroot {
         Ok(image.installed_at(if is_resolved { &real } else { installed }))
     }
 
-    pub(super) fn read(&self, installed: &Path) -> Option<Vec<u8>> {
-        let path = self.outer(&self.follow(installed)?);
-        // Opening a FIFO would wait for a writer.
-        path.is_file().then(|| fs::read(path).ok())?
+    pub(super) fn read(&self, installed: &Path, limit: Limit) -> Result<Vec<u8>, Error> {
+        let read = |real: PathBuf| read_settings(&self.outer(&real), limit);
+        self.follow(installed).map_or(Ok(Vec::new()), read)
     }
 
     fn outer(&self, installed: &Path) -> PathBuf {
@@ -102,28 +112,47 @@ impl Sysroot {
     }
 
     /// The folders that `ldconfig` would list. A tree that was only unpacked has no cache of them.
-    pub(super) fn configured_folders(&self) -> Vec<PathBuf> {
+    pub(super) fn configured_folders(&self) -> Result<Vec<PathBuf>, Error> {
         let mut folders = Vec::new();
-        self.read_configuration(Path::new(CONFIGURATION), &mut Vec::new(), &mut folders);
-        folders
+        self.read_configuration(
+            Path::new(CONFIGURATION),
+            &mut Included::default(),
+            &mut folders,
+        )?;
+        Ok(folders)
     }
 
-    fn read_configuration(&self, file: &Path, seen: &mut Vec<PathBuf>, folders: &mut Vec<PathBuf>) {
-        let Some(real) = self.follow(file).filter(|real| !seen.contains(real)) else {
-            return;
-        };
-        seen.push(real);
-        for line in String::from_utf8_lossy(&self.read(file).unwrap_or_default()).lines() {
+    fn read_configuration(
+        &self,
+        file: &Path,
+        included: &mut Included,
+        folders: &mut Vec<PathBuf>,
+    ) -> Result<(), Error> {
+        let named = |limit| Error::new(&self.outer(file), Cause::TooLarge(limit));
+        included.count += 1;
+        limits::LOADER_INCLUDES
+            .check(included.count)
+            .map_err(named)?;
+        if !self
+            .follow(file)
+            .is_some_and(|real| included.files.insert(real))
+        {
+            return Ok(());
+        }
+        let text = self.read(file, limits::LOADER_CONFIGURATION)?;
+        for line in String::from_utf8_lossy(&text).lines() {
             let line = line.split('#').next().unwrap_or_default().trim();
             let mut words = line.split_whitespace();
             if words.next() == Some("include") {
-                for included in words.flat_map(|glob| self.matching(&file.with_file_name(glob))) {
-                    self.read_configuration(&included, seen, folders);
+                for other in words.flat_map(|glob| self.matching(&file.with_file_name(glob))) {
+                    self.read_configuration(&other, included, folders)?;
                 }
             } else if line.starts_with('/') {
                 folders.push(line.into());
+                limits::SEARCH_FOLDERS.check(folders.len()).map_err(named)?;
             }
         }
+        Ok(())
     }
 
     /// Only the last part of the path may hold wildcards.

@@ -128,6 +128,18 @@ fn edit_everything(image: &Image) -> Result<Vec<u8>, harden_elf::Error> {
 }
 
 #[test]
+fn a_file_whose_only_segment_is_empty_cannot_be_edited() {
+    let library = Scratch::new().gcc("lib.so", LIBRARY, "-shared -fPIC");
+    let mut bytes = without_sections(&library).bytes().to_vec();
+    // The count of program headers, and the two sizes of the first.
+    bytes[56] = 1;
+    bytes[96..112].fill(0);
+    let image = Image::parse(library.path(), bytes).unwrap();
+    let error = Editor::new(&image).unwrap().finish().unwrap_err();
+    assert!(matches!(error.cause, Cause::CannotEdit(_)), "{error}");
+}
+
+#[test]
 fn no_damaged_byte_causes_a_panic() {
     let whole = Scratch::new().gcc("in", &format!("{LIBRARY} int main(void) {{}}"), "-rdynamic");
     for image in [without_sections(&whole), whole] {

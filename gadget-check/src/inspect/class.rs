@@ -134,6 +134,8 @@ pub(super) struct Classifier<'a> {
     code: &'a Code<'a>,
     swept: Range<u64>,
     sweep: Sweep,
+    /// Over all sweeps. Symbols that overlap can call for the same code again and again.
+    decoded: u64,
 }
 
 impl<'a> Classifier<'a> {
@@ -142,6 +144,7 @@ impl<'a> Classifier<'a> {
             code,
             swept: 0..0,
             sweep: Sweep::default(),
+            decoded: 0,
         }
     }
 
@@ -155,6 +158,7 @@ impl<'a> Classifier<'a> {
         };
         if self.swept != wanted {
             let bytes = self.code.read(wanted.clone())?;
+            self.decoded += bytes.len() as u64;
             self.sweep = if is_long && wanted.start > range.start {
                 Sweep::synchronised(&bytes, wanted.start)
             } else {
@@ -179,6 +183,7 @@ impl<'a> Classifier<'a> {
             Contents::Unknown => return bare(Class::Unknown),
             Contents::Padding => return bare(Class::Padding),
             Contents::Data => return bare(Class::Data),
+            _ if self.decoded > harden_limits::CLASSIFIED_BYTES => return bare(Class::Unknown),
             Contents::Function(range) | Contents::Unmarked { range, .. } => range,
         };
         self.decode(range, vaddr)?;

@@ -15,14 +15,33 @@ const TEXT_START: u64 = 24;
 const NAMES: u64 = 32;
 const FUNCTIONS: u64 = 64;
 
+/// Where the table is in the file, and the address of `.text`.
+#[derive(Clone, Copy)]
+pub(super) struct Table {
+    offset: u64,
+    size: u64,
+    text: Option<u64>,
+}
+
+pub(super) fn find(sections: &Sections) -> Option<Table> {
+    let (mut table, mut text) = (None, None);
+    for section in sections.iter() {
+        match sections.section_name(Le, section) {
+            Ok(b".gopclntab" | b".data.rel.ro.gopclntab") => table = table.or(Some(section)),
+            Ok(b".text") => text = text.or(Some(section.sh_addr(Le))),
+            _ => {}
+        }
+    }
+    let (offset, size) = table?.file_range(Le)?;
+    Some(Table { offset, size, text })
+}
+
 pub(super) fn function_at<'a>(
     headers: &Headers<'a>,
-    sections: &Sections<'a>,
+    found: Table,
     at: u64,
 ) -> Option<(Range<u64>, &'a [u8])> {
-    let section = |name: &str| Some(sections.section_by_name(Le, name.as_bytes())?.1);
-    let table = section(".gopclntab").or_else(|| section(".data.rel.ro.gopclntab"))?;
-    let (table, size) = table.file_range(Le)?;
+    let (table, size) = (found.offset, found.size);
     let data = headers.data;
     let word = |offset| Some(data.read_at::<U32Bytes<Le>>(offset).ok()?.get(Le));
     let field = |offset| {
@@ -33,7 +52,7 @@ pub(super) fn function_at<'a>(
         return None;
     }
     let text = match field(TEXT_START)? {
-        0 => section(".text")?.sh_addr(Le),
+        0 => found.text?,
         start => start,
     };
     // Each entry is a function's start and the place of its record. The last only marks the end.

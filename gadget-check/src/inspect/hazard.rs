@@ -90,6 +90,7 @@ fn has_text_relocations(headers: &Headers) -> Result<bool, Error> {
     let entry_size = size_of::<Dyn64<Le>>() as u64;
     let count = (load.p_filesz(Le) - vaddr.wrapping_sub(load.p_vaddr(Le))) / entry_size;
     for first in (0..count).step_by(ENTRIES_PER_READ as usize) {
+        harden_limits::DYNAMIC_ENTRIES.check(first)?;
         let length = (count - first).min(ENTRIES_PER_READ) as usize;
         let entries = (headers.data).read_slice_at::<Dyn64<Le>>(start + first * entry_size, length);
         for entry in entries.map_err(|()| bad())? {

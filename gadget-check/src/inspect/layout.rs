@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use harden_limits::{CONSULTED_HEADERS, SECTIONS};
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable};
@@ -44,13 +45,18 @@ pub(super) struct Layout<'a> {
     sections: Sections<'a>,
     symbols: Symbols<'a>,
     frames: Frames,
+    go: Option<go::Table>,
 }
 
 impl<'a> Layout<'a> {
     pub fn new(headers: Headers<'a>) -> Self {
-        let sections = headers.file.sections(Le, headers.data).unwrap_or_default();
+        let sections = headers.file.sections(Le, headers.data).ok();
+        let sections = sections
+            .filter(|all| SECTIONS.check(all.len()).is_ok())
+            .unwrap_or_default();
         Self {
             symbols: Symbols::read(&headers, &sections),
+            go: go::find(&sections),
             headers,
             sections,
             frames: Frames::default(),
@@ -66,6 +72,12 @@ impl<'a> Layout<'a> {
         let load = loads.max_by_key(|load| is_executable(load))?;
         let distance = load.p_vaddr(Le).wrapping_sub(load.p_offset(Le));
         Some(offset.wrapping_add(distance))
+    }
+
+    /// Whether another address may be looked up after this many. Each takes a pass over the headers.
+    pub fn may_place(&self, earlier: usize) -> bool {
+        let headers = self.headers.segments.len() + self.sections.len();
+        ((earlier * headers) as u64) < CONSULTED_HEADERS
     }
 
     /// `bias` is what the finding's address, and those of the result, add to the file's.
@@ -124,7 +136,10 @@ impl<'a> Layout<'a> {
             };
             return (contents, self.symbols.name(symbol));
         }
-        if let Some((range, name)) = go::function_at(&self.headers, &self.sections, at) {
+        if let Some((range, name)) = self
+            .go
+            .and_then(|go| go::function_at(&self.headers, go, at))
+        {
             return (Contents::Function(range), Some(symbols::readable(name)));
         }
         let (frame, next_frame) = self.frames.around(&self.headers, &self.sections, at);

@@ -120,6 +120,7 @@ fn describe(
     let mut classifier = Classifier::new(code);
     let mut sites = Vec::with_capacity(findings.len());
     for (finding, proof) in findings {
+        let layout = layout.filter(|layout| layout.may_place(sites.len()));
         let place = layout.map_or_else(Place::default, |layout| layout.place(&finding, bias));
         let (class, around) = classifier.classify(finding.vaddr, &place.contents)?;
         let listing = match &around[..] {

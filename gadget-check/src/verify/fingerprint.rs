@@ -39,9 +39,13 @@ pub fn fingerprint(bytes: &[u8]) -> Result<String, Error> {
     }
     let mut ranges: Vec<_> = file.sections.iter().map(|s| s.range.clone()).collect();
     ranges.sort_by_key(|range| (range.start, range.end));
+    let mut hashed = 0;
     for range in ranges {
         let flags = file.segment(range.start).map_or(0, |s| s.flags);
         let stored = file.read(range.clone()).unwrap_or_default();
+        // Sections may overlap.
+        hashed += stored.len() as u64;
+        harden_limits::MAPPED_COPIES.check_multiple(hashed, bytes.len() as u64)?;
         add(&[range.start, range.end, flags.into()], &stored);
     }
     Ok(format!("{:x}", hash.finalize()))

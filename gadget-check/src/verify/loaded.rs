@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use harden_limits as limits;
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
@@ -48,11 +49,21 @@ pub struct Loaded<'a> {
     pub notes: Vec<&'a str>,
 }
 
+/// Enough of a section's name to tell whether it is one of harden's.
+fn start_of_name(names: &[u8], at: u32) -> &[u8] {
+    let rest = names.get(at as usize..).unwrap_or_default();
+    &rest[..rest.iter().take(256).take_while(|&&byte| byte != 0).count()]
+}
+
 impl<'a> Loaded<'a> {
     pub fn parse(file: &'a [u8]) -> Result<Self, Error> {
         let header = FileHeader64::<Le>::parse(file)?;
         let headers = header.program_headers(header.endian()?, file)?;
+        crate::headers::check_size(headers, file.len() as u64)?;
         let loads = headers.iter().filter(|h| h.p_type(Le) == elf::PT_LOAD);
+        loads
+            .clone()
+            .try_for_each(|load| crate::mapping::end_of(load).map(drop))?;
         let segments = loads.map(|load| Segment {
             vaddr: load.p_vaddr(Le),
             size: load.p_memsz(Le),
@@ -67,11 +78,15 @@ impl<'a> Loaded<'a> {
             .filter_map(|note| str::from_utf8(note.name()).ok());
         // The loader ignores section headers, so damaged ones are the same as none.
         let table = header.sections(Le, file).unwrap_or_default();
+        limits::SECTIONS.check(table.len())?;
+        let names = header.section_strings_index(Le, file);
+        let names = names.and_then(|index| table.section(index)?.data(Le, file));
+        let names = names.unwrap_or_default();
         let sections = table.iter().filter_map(|section| {
             let (start, flags) = (section.sh_addr(Le), section.sh_flags(Le));
             let range = start..start.checked_add(section.sh_size(Le))?;
             (flags & u64::from(elf::SHF_ALLOC) != 0 && !range.is_empty()).then(|| Section {
-                name: table.section_name(Le, section).unwrap_or_default(),
+                name: start_of_name(names, section.sh_name(Le)),
                 range,
                 is_code: flags & u64::from(elf::SHF_EXECINSTR) != 0,
             })
@@ -83,6 +98,15 @@ impl<'a> Loaded<'a> {
             sections: sections.collect(),
             notes: notes.collect(),
         })
+    }
+
+    /// Whether these ranges together are no more than could be meant, which bounds work on them.
+    pub fn has_room_for<'r>(&self, ranges: impl Iterator<Item = &'r Range<u64>>) -> bool {
+        let total = ranges.fold(0u64, |sum, range| {
+            sum.saturating_add(range.end - range.start)
+        });
+        let stored = self.segments.iter().map(|s| s.bytes.len() as u64).sum();
+        limits::MAPPED_COPIES.check_multiple(total, stored).is_ok()
     }
 
     pub fn segment(&self, at: u64) -> Option<&Segment<'a>> {

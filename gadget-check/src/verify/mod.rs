@@ -92,6 +92,12 @@ impl From<object::read::Error> for Error {
     }
 }
 
+impl From<harden_limits::Exceeded> for Error {
+    fn from(error: harden_limits::Exceeded) -> Self {
+        Self::Scan(error.into())
+    }
+}
+
 impl Verdict {
     /// Adds a problem that has no address.
     pub fn fail(&mut self, check: Check, text: impl Into<String>) {

@@ -58,7 +58,11 @@ pub fn read(file: &Loaded) -> Result<Option<Vec<Edit>>, Error> {
     };
     edits.sort_by_key(|edit| edit.number);
     let is_complete = edits.iter().zip(1..).all(|(edit, n)| edit.number == n);
-    Ok(is_complete.then_some(edits))
+    let ranges = edits.iter().flat_map(|edit| {
+        let data = edit.data.iter().map(|moved| &moved.region);
+        data.chain(&edit.stubs).chain(&edit.copies)
+    });
+    Ok((is_complete && file.has_room_for(ranges)).then_some(edits))
 }
 
 fn parse(text: &str) -> Option<Edit> {

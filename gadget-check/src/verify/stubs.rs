@@ -67,7 +67,7 @@ pub fn check(
     let numbered: Vec<_> = numbered.collect();
     for pair in numbered
         .windows(2)
-        .filter(|pair| pair[0].1 + 1 != pair[1].1)
+        .filter(|pair| pair[0].1.checked_add(1) != Some(pair[1].1))
     {
         if verdict.problems.len() == earlier {
             verdict.fail_at(

@@ -249,7 +249,7 @@ fn compare_data(file: &Loaded, stock: &Loaded, moves: &[&Move], verdict: &mut Ve
             })
         };
         let stored = (stock.rest(start).len()).max(file.rest(moved.to as u64).len());
-        let mut places = (start..).take(stored.min(moved.size() as usize));
+        let mut places = (start..=u64::MAX).take(stored.min(moved.size() as usize));
         wrong.extend(
             places.find(|&at| byte(stock, at) != byte(file, follow(at)) && !is_pointer(at)),
         );

@@ -2,8 +2,10 @@
 
 use aes::cipher::block_padding::Pkcs7;
 use aes::cipher::{BlockCipher, BlockDecryptMut, KeyInit, KeyIvInit};
+use harden_limits::{Exceeded, KEY_MEMORY, KEY_ROUNDS};
 use md5::{Digest, Md5};
 use pkcs8::EncryptedPrivateKeyInfo;
+use pkcs8::pkcs5::pbes2::Kdf;
 
 use super::Problem;
 use super::private_key::PrivateKey;
@@ -13,10 +15,20 @@ const UNSUPPORTED: &str = "its encryption scheme is not supported; \
 
 pub fn pkcs8(der: &[u8], passphrases: &[Vec<u8>]) -> Result<PrivateKey, Problem> {
     let info = EncryptedPrivateKeyInfo::try_from(der).map_err(|_| UNSUPPORTED)?;
-    info.encryption_algorithm.pbes2().ok_or(UNSUPPORTED)?;
+    let scheme = info.encryption_algorithm.pbes2().ok_or(UNSUPPORTED)?;
+    check_cost(&scheme.kdf).map_err(|limit| limit.to_string())?;
     unlock(passphrases, |passphrase| {
         Some(info.decrypt(passphrase).ok()?.as_bytes().to_vec())
     })
+}
+
+/// The file says how much work its passphrase takes.
+fn check_cost(kdf: &Kdf) -> Result<(), Exceeded> {
+    if let Some(scrypt) = kdf.scrypt() {
+        let block = 128 * u64::from(scrypt.block_size) * u64::from(scrypt.parallelization);
+        KEY_MEMORY.check(block.saturating_mul(scrypt.cost_parameter))?;
+    }
+    KEY_ROUNDS.check(kdf.pbkdf2().map_or(0, |pbkdf2| pbkdf2.iteration_count))
 }
 
 /// OpenSSL's older format, where a `DEK-Info` header names the cipher and the IV.

@@ -79,10 +79,17 @@ fn starts_like_key(der: &[u8]) -> bool {
 impl PrivateKey {
     /// Reads an unencrypted key in PKCS#8, PKCS#1, SEC1 or OpenSSL's DSA format.
     pub fn parse(der: &[u8]) -> Result<Option<Self>, Problem> {
-        use Tag::{Integer, OctetString, Sequence};
+        match tags(&sequence(der).unwrap_or_default())[..] {
+            [Tag::Integer, Tag::Sequence, Tag::OctetString, ..] => Self::from_pkcs8(der),
+            _ => Self::from_bare(der),
+        }
+    }
+
+    /// The formats that PKCS#8 wraps. It cannot wrap itself.
+    fn from_bare(der: &[u8]) -> Result<Option<Self>, Problem> {
+        use Tag::{Integer, OctetString};
         let fields = sequence(der).unwrap_or_default();
         let key = match tags(&fields)[..] {
-            [Integer, Sequence, OctetString, ..] => return Self::from_pkcs8(der),
             [Integer, OctetString, ..] => {
                 Self::single("EC key", Family::Scalar, "EC scalar", fields[1])
             }
@@ -104,7 +111,7 @@ impl PrivateKey {
             .map_err(|cause| damaged(&cause))?;
         let (kind, family, name) = match info.algorithm.oid.to_string().as_str() {
             "1.2.840.113549.1.1.1" | "1.2.840.113549.1.1.10" | "1.2.840.10045.2.1" => {
-                let key = Self::parse(info.private_key)?;
+                let key = Self::from_bare(info.private_key)?;
                 return key.ok_or_else(|| damaged(&"unknown content")).map(Some);
             }
             "1.2.840.10040.4.1" => ("DSA key", Family::Scalar, "DSA x"),
@@ -154,6 +161,8 @@ impl PrivateKey {
     }
 
     fn checked(self) -> Result<Option<Self>, Problem> {
+        let size: usize = self.values.iter().map(|(_, value)| value.len()).sum();
+        (harden_limits::PRIVATE_KEY.check(size)).map_err(|limit| limit.to_string())?;
         if self.values.iter().all(|(_, value)| is_distinctive(value)) {
             Ok(Some(self))
         } else {
