@@ -7,7 +7,7 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/sbin:/sbin
 SOURCES = git ls-files --cached --others --exclude-standard
 DYNAMORIO = $(or $(HARDEN_DYNAMORIO),target/release/dynamorio)
 
-.PHONY: build test lint demo bench sweep soak-nginx soak-apache wheel notices
+.PHONY: build test lint demo bench sweep soak-nginx soak-apache fuzz wheel notices
 # Two targets would compete for apt's lock.
 .NOTPARALLEL:
 
@@ -27,7 +27,8 @@ test: build
 lint: build
 	@$(SETUP) lint python
 	cargo fmt --all --check
-	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+	cargo clippy --release --locked --workspace --all-targets --features=harden-fuzz/targets \
+		-- -D warnings
 	$(SOURCES) '*.c' '*.h' '*.cc' | xargs clang-format --dry-run --Werror
 	$(SOURCES) '*.c' '*.cc' | xargs -n 1 -P "$$(nproc)" \
 		clang-tidy --quiet --extra-arg=-Wno-unknown-attributes \
@@ -52,6 +53,12 @@ soak-nginx soak-apache: soak-%: build
 sweep: build
 	@$(SETUP) demo bench test lint python
 	$(PYTHON) -m bench.sweep
+
+# FUZZ_TARGETS names some of elf, archive, profile, model and baseline. The default is all.
+FUZZ_SECONDS ?= 600
+fuzz: build
+	@$(SETUP) fuzz
+	python3 -m fuzz --seconds=$(FUZZ_SECONDS) $(addprefix --target=,$(FUZZ_TARGETS))
 
 wheel:
 	@$(SETUP) build python

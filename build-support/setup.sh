@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the named groups need and this machine lacks, as root or through sudo.
 #
-#     setup.sh [build] [demo] [bench] [test] [lint] [python]
+#     setup.sh [build] [demo] [bench] [test] [fuzz] [lint] [python]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
@@ -143,6 +143,7 @@ for group; do
         services memcached vsftpd opensmtpd
         has node || packages nodejs
         ;;
+    fuzz) packages python3 lzip rpm util-linux xz-utils zstd ;;
     lint)
         packages clang-format clang-tidy git
         rust_linters
