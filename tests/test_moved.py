@@ -72,3 +72,21 @@ def test_libraries_beside_the_input_are_still_found(harden, tmp_path):
     stock = programs.build(tmp_path / "in/caller", flags, f"-L{library.parent}")
     run(harden, "move", stock, "-o", tmp_path / "caller")
     assert str(library) in run(tmp_path / "caller").decode()
+
+
+@pytest.mark.parametrize("binding", ["-z lazy", "-z now", "-z lazy -fcf-protection -z ibtplt"])
+def test_a_call_of_an_own_export_can_still_be_interposed(harden, tmp_path, binding):
+    def build(output, source, flags="-shared -fPIC"):
+        run("cc", "-O2", "-xc", "-", *flags.split(), "-o", output, stdin=source, cwd=tmp_path)
+
+    own = b"""int value(void) { return 1; }
+        int call(void) { return 10 * value(); }
+        int tail(void) { return value(); }"""
+    main = b"""int call(void), tail(void), printf(const char *, ...);
+        int main(void) { for (int i = 0; i < 2; i++) printf("%d ", call() + tail()); }"""
+    build("stock.so", own, f"-shared -fPIC {binding}")
+    run(harden, "move", "stock.so", "-o", "libown.so", cwd=tmp_path)
+    build("other.so", b"int value(void) { return 2; }")
+    build("main", main, "-L. -lown -Wl,-rpath,$ORIGIN")
+    assert run(tmp_path / "main") == b"11 11 "
+    assert run("env", "LD_PRELOAD=./other.so", "./main", cwd=tmp_path) == b"22 22 "

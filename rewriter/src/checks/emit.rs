@@ -29,10 +29,10 @@ use iced_x86::{Code, ConditionCode, MemoryOperand, Register};
 
 use super::steps::{Access, Set, bit};
 use crate::copy::assembly::{Aim, Assembly, Label};
+use crate::mover::RED_ZONE;
 
-const RED_ZONE: i32 = 128;
 /// Room for two registers, rax and the flags.
-const SPILL_DEPTH: i32 = RED_ZONE + 32;
+const SPILL_DEPTH: i32 = RED_ZONE as i32 + 32;
 /// rbp may describe the frame to an unwinder, and rsp does.
 const SCRATCH: [Register; 14] = {
     use Register::{R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBX, RCX, RDI, RDX, RSI};
@@ -290,7 +290,12 @@ impl Emitter {
 
     /// Pushes what `runtime/keyed/check.S` takes.
     fn ask_runtime(&mut self, access: &Access, address: Register) -> Option<()> {
-        emit!(self, Code::Lea_r64_m, Register::RSP, on_stack(-RED_ZONE));
+        emit!(
+            self,
+            Code::Lea_r64_m,
+            Register::RSP,
+            on_stack(-RED_ZONE as i32)
+        );
         emit!(
             self,
             Code::Lea_r64_m,

@@ -22,7 +22,7 @@ use iced_x86::InstructionInfoFactory;
 
 use crate::copy::link::Linked;
 use crate::copy::originals::Originals;
-use crate::copy::{Remains, install};
+use crate::copy::{Remains, install, slot_names};
 use emit::Listed;
 
 #[derive(Clone, Debug, Default)]
@@ -76,11 +76,7 @@ fn rename_imports(editor: &mut Editor, image: &Image) -> Result<()> {
 }
 
 fn flow_of(image: &Image, cfg: &Cfg, stock_end: Vaddr) -> Flow {
-    let symbols = image.dynamic_symbols();
-    let names: HashMap<Vaddr, &str> = (image.relocations().iter())
-        .filter_map(|r| Some((r.at, symbols.get(r.symbol)?.name.as_str())))
-        .filter(|(_, name)| !name.is_empty())
-        .collect();
+    let names = slot_names(image);
     let callee = |target| match (cfg.slot_of(target), target) {
         (Some(slot), _) => Callee::Import(names.get(&slot).map(|&name| name.to_owned())),
         (None, Target::Direct(entry)) => Callee::Local(entry),

@@ -119,6 +119,10 @@ pub fn function(
         placed: Vec::new(),
         out: Emitter::new(source.scope),
     };
-    write::function(originals, function, &mut checker)?;
-    Ok((checker.out.code, checker.out.listed))
+    let shifts = write::function(originals, function, &mut checker)?;
+    let (code, mut listed) = (checker.out.code, checker.out.listed);
+    listed
+        .iter_mut()
+        .for_each(|(offset, _)| shifts.apply(offset));
+    Ok((code, listed))
 }

@@ -13,11 +13,8 @@ use super::link::Linked;
 use super::originals::{Obstacle, Originals};
 use super::unwind::landing_pads;
 use crate::domain::stubs::{ENDBR64, relative};
-use crate::mover::has_computed_jump;
+use crate::mover::{JUMP, JUMP_LEN, has_computed_jump};
 use crate::record::Record;
-
-const JUMP: u8 = 0xe9;
-const JUMP_LEN: u64 = 5;
 
 /// The original code that may still run.
 #[derive(Default)]

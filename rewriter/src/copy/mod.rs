@@ -2,7 +2,8 @@
 //!
 //! Masked copies have a layout of their own, and use only `assembly`, `link` and `unwind`. The others
 //! keep the registers and the frame of their `originals` at every block, so either may lead into the
-//! other. Those are made by `write`, get their own jump `tables`, and are reached by `entrances`.
+//! other. Those are made by `write`, get their own jump `tables`, call through `slots`, and are
+//! reached by `entrances`.
 
 #[macro_use]
 pub mod assembly;
@@ -10,18 +11,30 @@ pub mod assembly;
 mod entrances;
 pub mod link;
 pub mod originals;
+mod slots;
 mod tables;
 pub mod unwind;
 pub mod write;
 
+use std::collections::HashMap;
+
 use anyhow::Result;
-use harden_elf::{Access, Editor, PAGE_SIZE};
+use harden_elf::{Access, Editor, Image, PAGE_SIZE, Vaddr};
 
 use crate::record::Record;
 use assembly::Assembly;
 pub use entrances::Remains;
 use link::Linked;
 use originals::Originals;
+
+/// The symbol whose address the loader puts in each word.
+pub fn slot_names(image: &Image) -> HashMap<Vaddr, &str> {
+    let symbols = image.dynamic_symbols();
+    (image.relocations().iter())
+        .filter_map(|r| Some((r.at, symbols.get(r.symbol)?.name.as_str())))
+        .filter(|(_, name)| !name.is_empty())
+        .collect()
+}
 
 /// Puts the copies of `originals.functions` in a new section, and sends control to them.
 pub fn install(

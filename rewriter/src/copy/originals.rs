@@ -7,6 +7,7 @@ use harden_cfg::{Cfg, Function};
 use harden_elf::{Editor, Image, Vaddr};
 use iced_x86::{Instruction, Mnemonic};
 
+use super::slots::Slots;
 use super::tables::Tables;
 
 /// Why a function, or a part of one, still runs where it was.
@@ -46,6 +47,7 @@ pub struct Originals<'a> {
     /// The starts of the blocks that get a copy.
     pub(super) copied: HashSet<Vaddr>,
     pub(super) tables: Tables,
+    pub(super) slots: Slots,
 }
 
 fn obstacle_in(image: &Image, cfg: &Cfg, function: &Function) -> Option<Obstacle> {
@@ -86,6 +88,7 @@ impl<'a> Originals<'a> {
         Ok(Self {
             copied: blocks.map(|block| block.start).collect(),
             tables: Tables::reserve(editor, image, cfg)?,
+            slots: Slots::find(image, cfg, &functions),
             image,
             cfg,
             functions,

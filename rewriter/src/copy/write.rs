@@ -5,7 +5,7 @@ use harden_cfg::{Block, Exit, Function};
 use harden_elf::Vaddr;
 use iced_x86::{Instruction, Mnemonic, OpKind};
 
-use super::assembly::{Aim, Assembly, Label};
+use super::assembly::{Aim, Assembly, Label, Shifts};
 use super::originals::Originals;
 
 /// What a pass adds. Blocks and their instructions are given by number, and `None` means that
@@ -51,20 +51,27 @@ struct Writer<'a, I> {
 
 impl<I: Instrument> Writer<'_, I> {
     fn aim(&self, from: usize, target: Vaddr) -> Aim {
-        let blocks = &self.function.blocks;
+        let (blocks, Originals { cfg, slots, .. }) = (&self.function.blocks, self.originals);
         match blocks.binary_search_by_key(&target, |block| block.start) {
             Ok(to) => Aim::Label(self.labels[to][usize::from(self.out.skips_head(from, to))]),
             Err(_) if self.originals.copied.contains(&target) => Aim::Copy(target),
-            Err(_) => Aim::File(target),
+            Err(_) => (slots.guard_for(cfg, target)).unwrap_or(Aim::File(target)),
         }
     }
 
     fn instruction(&mut self, block: usize, instruction: &Instruction) -> Option<()> {
-        let Originals { image, tables, .. } = self.originals;
+        let Originals {
+            image,
+            tables,
+            slots,
+            ..
+        } = self.originals;
         if instruction.op0_kind() == OpKind::NearBranch64 {
             let aim = self.aim(block, Vaddr(instruction.near_branch64()));
             let code = self.out.code();
-            if instruction.is_call_near() {
+            if let (Aim::File(_), Some(shorter)) = (aim, slots.bypass(instruction)) {
+                code.put(&shorter)?;
+            } else if instruction.is_call_near() {
                 code.call(aim);
             } else if instruction.is_jmp_short_or_near() {
                 code.jump(aim);
@@ -116,20 +123,23 @@ impl<I: Instrument> Writer<'_, I> {
         Some(())
     }
 
-    fn all(mut self) -> Option<()> {
+    fn all(mut self) -> Option<Shifts> {
+        (self.originals.slots).put_guard(self.out.code(), self.function.entry)?;
         for (index, block) in self.function.blocks.iter().enumerate() {
             self.block(index, block)?;
         }
         self.out.code().end_frames();
-        self.out.tail()
+        self.out.tail()?;
+        Some(self.out.code().shorten())
     }
 }
 
+/// The result corrects the offsets that `out` has noted.
 pub fn function(
     originals: &Originals,
     function: &Function,
     out: &mut impl Instrument,
-) -> Result<()> {
+) -> Result<Shifts> {
     let code = out.code();
     let labels = Vec::from_iter(function.blocks.iter().map(|_| [code.label(), code.label()]));
     let writer = Writer {

@@ -8,7 +8,7 @@ use super::emitter::{Emitter, based};
 use super::registers::{
     ANY, HELPER_GENERAL, HELPER_VALUE, HELPER_VECTORS, R11, members, vector, vector_move, wide, xmm,
 };
-use super::scratch::RED_ZONE;
+use crate::mover::RED_ZONE;
 
 /// The value that a helper takes or gives. A vector has a size.
 #[derive(Clone, Copy)]

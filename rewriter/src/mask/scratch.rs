@@ -14,8 +14,8 @@ use super::registers::{
     ANY, RBP, RSP, members, vector, vector_load, vector_store, vector_xor, wide, xmm,
 };
 use super::step::{Step, live_vectors};
+use crate::mover::RED_ZONE;
 
-pub const RED_ZONE: i64 = 128;
 /// Each has room for the widest register.
 const CELL: i64 = 64;
 const CELLS: u32 = ((mask::SPILL_DEPTH - RED_ZONE) / CELL) as u32;

@@ -6,6 +6,8 @@ use std::ops::Range;
 use harden_cfg::{Callee, Cfg, Flow, Function, Target};
 use harden_elf::{Image, Vaddr, abi};
 
+use crate::copy::slot_names;
+
 /// What a stub does for a caller that is inside a domain already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -78,11 +80,7 @@ impl Stubs {
 
 impl<'a> Source<'a> {
     pub fn new(image: &'a Image, cfg: &'a Cfg, stubs: &'a Stubs, landing_pads: &[Vaddr]) -> Self {
-        let symbols = image.dynamic_symbols();
-        let names: HashMap<Vaddr, &str> = (image.relocations().iter())
-            .filter_map(|r| Some((r.at, symbols.get(r.symbol)?.name.as_str())))
-            .filter(|(_, name)| !name.is_empty())
-            .collect();
+        let names = slot_names(image);
         let import = |slot| Callee::Import(names.get(&slot).map(|&name| name.to_owned()));
         let callee_of = |target| match target {
             Target::Direct(target) => match (stubs.call(cfg, target), stubs.routes.get(&target)) {

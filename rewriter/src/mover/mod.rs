@@ -31,7 +31,10 @@ pub(crate) use window::has_computed_jump;
 
 pub(crate) const INT3: u8 = 0xcc;
 pub(crate) const NOP: u8 = 0x90;
-const JUMP_LEN: u64 = 5;
+pub(crate) const JUMP: u8 = 0xe9;
+pub(crate) const JUMP_LEN: u64 = 5;
+/// What a function may keep below rsp.
+pub(crate) const RED_ZONE: i64 = 128;
 /// Enough to change the two low bytes of a displacement.
 const MAX_SHIFT: u64 = 520;
 
@@ -206,7 +209,11 @@ impl<'a> Mover<'a> {
         Stub::new(
             start,
             self.rules,
-            if self.cfg.is_go_code(site) { 0 } else { 128 },
+            if self.cfg.is_go_code(site) {
+                0
+            } else {
+                RED_ZONE as i32
+            },
         )
     }
 

@@ -8,7 +8,7 @@ use iced_x86::{Code, Instruction, OpKind, Register};
 
 use super::stub::{Place, Stub};
 use super::{
-    INT3, JUMP_LEN, MAX_SHIFT, Mover, displacement, instructions_over, lower, span, window,
+    INT3, JUMP, JUMP_LEN, MAX_SHIFT, Mover, displacement, instructions_over, lower, span, window,
 };
 
 impl Mover<'_> {
@@ -122,7 +122,7 @@ impl Mover<'_> {
 }
 
 fn jump(from: Vaddr, to: Vaddr) -> Option<Vec<u8>> {
-    Some([&[0xe9][..], &displacement(from + JUMP_LEN, to)?].concat())
+    Some([&[JUMP][..], &displacement(from + JUMP_LEN, to)?].concat())
 }
 
 fn padded(mut bytes: Vec<u8>, site: &Range<Vaddr>) -> Vec<u8> {

@@ -1,10 +1,14 @@
 //! The code of one copy of a function, before it has an address.
 
+mod shorten;
+
 use harden_elf::Vaddr;
 use iced_x86::{Code, ConditionCode, Encoder, Instruction};
 
 use crate::gadgets::RULES;
-use crate::mover::NOP;
+use crate::mover::{JUMP, JUMP_LEN, NOP};
+use shorten::Jump;
+pub use shorten::Shifts;
 
 /// Builds an instruction from its operands, or returns `None` from the calling function.
 macro_rules! instruction {
@@ -34,8 +38,6 @@ macro_rules! emit {
 }
 
 const CALL: u8 = 0xe8;
-const JUMP: u8 = 0xe9;
-const JUMP_LEN: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Label(usize);
@@ -77,6 +79,7 @@ pub struct Assembly {
     pub entries: Vec<(Vaddr, usize)>,
     /// The code from here on has no unwind entry.
     frames_end: Option<usize>,
+    jumps: Vec<Jump>,
     labels: Vec<Option<usize>>,
     /// The code before this offset has been named, and so cannot be taken back.
     fixed: usize,
@@ -91,6 +94,7 @@ impl Assembly {
             origins: Vec::new(),
             entries: Vec::new(),
             frames_end: None,
+            jumps: Vec::new(),
             labels: Vec::new(),
             fixed: 0,
             encoder: Encoder::new(64),
@@ -105,6 +109,7 @@ impl Assembly {
     pub fn truncate(&mut self, len: usize) {
         self.bytes.truncate(len);
         while self.fixups.pop_if(|fixup| fixup.field >= len).is_some() {}
+        while self.jumps.pop_if(|jump| jump.start >= len).is_some() {}
         while self.origins.pop_if(|origin| origin.offset > len).is_some() {}
     }
 
@@ -157,12 +162,19 @@ impl Assembly {
         self.put_relative(&[CALL], aim);
     }
 
+    fn put_jump(&mut self, opcode: &[u8], aim: Aim) {
+        self.put_relative(opcode, aim);
+        let fixup = self.fixups.len() - 1;
+        let start = self.fixups[fixup].field - opcode.len();
+        self.jumps.push(Jump { start, fixup });
+    }
+
     pub fn jump(&mut self, aim: Aim) {
-        self.put_relative(&[JUMP], aim);
+        self.put_jump(&[JUMP], aim);
     }
 
     pub fn jump_if(&mut self, condition: ConditionCode, aim: Aim) {
-        self.put_relative(
+        self.put_jump(
             &[0x0f, 0x80 + (condition as u8 - ConditionCode::o as u8)],
             aim,
         );
@@ -173,7 +185,7 @@ impl Assembly {
         self.put(&Instruction::with_branch(branch, 0).ok()?)?;
         *self.bytes.last_mut()? = 2;
         self.put_bytes(&[0xeb, JUMP_LEN as u8]);
-        self.jump(aim);
+        self.put_relative(&[JUMP], aim);
         self.fixed = self.len();
         Some(())
     }
@@ -189,7 +201,7 @@ impl Assembly {
 
     /// A jump to the label just before it is dropped.
     pub fn bind(&mut self, label: Label) {
-        let start = self.len().saturating_sub(JUMP_LEN);
+        let start = self.len().saturating_sub(JUMP_LEN as usize);
         let leads_here = |last: &Fixup| last.aim == Aim::Label(label) && last.field == start + 1;
         if start >= self.fixed
             && self.fixups.last().is_some_and(leads_here)
