@@ -67,8 +67,7 @@ fn edit(image: &Image) -> Result<Vec<u8>, Error> {
         editor.grow_tls(16, 16).map(drop),
     ];
     if let Some(entry) = Entries::of(image).iter().last() {
-        let origins = [(code + 16, entry.code().start)];
-        steps.push(editor.add_moved_unwind(code + 16..code + 32, &origins, None));
+        steps.push(editor.add_leaf_unwind(entry.code()));
     }
     for symbol in image.dynamic_symbols().iter().rev().take(SAMPLE) {
         steps.push(match symbol.defined {

@@ -10,7 +10,6 @@ mod dynamic;
 mod header_room;
 mod layout;
 mod memory;
-mod moved_unwind;
 mod pack;
 mod sections;
 mod split;

@@ -37,7 +37,7 @@ pub fn function_entry_cie() -> CommonInformationEntry {
     cie
 }
 
-pub(super) fn empty_fde(code: &Range<Vaddr>) -> Outcome<FrameDescriptionEntry> {
+fn empty_fde(code: &Range<Vaddr>) -> Outcome<FrameDescriptionEntry> {
     match i32::try_from(code.end - code.start) {
         Ok(length @ 1..) => Ok(FrameDescriptionEntry::new(
             Address::Constant(code.start.0),

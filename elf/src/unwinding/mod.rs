@@ -21,7 +21,7 @@ pub struct Entries<'a> {
     index: Option<FrameIndex>,
 }
 
-pub struct Entry<'a>(pub(crate) Frame<'a>);
+pub struct Entry<'a>(Frame<'a>);
 
 impl<'a> Entries<'a> {
     pub fn of(image: &'a Image) -> Self {
@@ -66,13 +66,6 @@ impl Entry<'_> {
         }
         rows.push((end, None));
         rows
-    }
-
-    pub(crate) fn row_at(&self, address: Vaddr) -> Option<Row> {
-        let (frame, mut context) = (&self.0, UnwindContext::new());
-        let (section, bases) = (&frame.section, &frame.bases);
-        let row = (frame.entry).unwind_info_for_address(section, bases, &mut context, address.0);
-        Row::of(frame, row.ok()?)
     }
 
     /// A CIE for new code of the same kind. Its FDE must have an LSDA just if `has_lsda`.

@@ -117,7 +117,6 @@ fn edit_everything(image: &Image) -> Result<Vec<u8>, harden_elf::Error> {
     editor.add_version_note("test")?;
     // A damaged file may refuse any of these, and the rest should still be tried.
     let _ = editor.add_leaf_unwind(code..code + 8);
-    let _ = editor.add_moved_unwind(code + 8..code + 16, &[(code + 8, image.entry())], None);
     let _ = editor.remove_execute(harden_elf::Vaddr(0x1000)..harden_elf::Vaddr(0x2000));
     for index in 0..6 {
         let _ = editor.insert_needed("libm.so.6", None);

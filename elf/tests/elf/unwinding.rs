@@ -1,12 +1,29 @@
 //! Throws an exception, and takes a backtrace, through code in an added section.
 
-use harden_elf::{Access, Editor, Image};
+use std::ops::Range;
+
+use gimli::write::{Address, FrameDescriptionEntry};
+use harden_elf::unwinding::Entries;
+use harden_elf::{Access, Editor, Image, Vaddr};
 
 use crate::support::{Scratch, branch, symbol};
 
 fn build(scratch: &Scratch, flags: &str) -> Image {
     scratch.run(&format!("g++ -O1 $FIXTURES/throw.cc -o in {flags}"));
     scratch.open("in")
+}
+
+/// Gives all of `code` the frame that the input has at `origin`.
+fn describe(editor: &mut Editor, input: &Image, code: Range<Vaddr>, origin: Vaddr) {
+    let entry = Entries::of(input).covering(origin).unwrap();
+    let rows = entry.rows();
+    let (_, row) = rows.iter().rfind(|(start, _)| *start <= origin).unwrap();
+    let length = (code.end - code.start) as u32;
+    let mut fde = FrameDescriptionEntry::new(Address::Constant(code.start.0), length);
+    for rule in row.as_ref().unwrap().changes_from(None) {
+        fde.add_instruction(0, rule);
+    }
+    editor.add_unwind(entry.cie(false), fde).unwrap();
 }
 
 fn move_the_call(input: &Image, with_unwind: bool) -> Editor<'_> {
@@ -21,10 +38,7 @@ fn move_the_call(input: &Image, with_unwind: bool) -> Editor<'_> {
         .unwrap();
     editor.patch(call, &branch(0xe9, call, code + 1)).unwrap();
     if with_unwind {
-        let entry = symbol(input.static_symbols(), "relay").value;
-        editor
-            .add_moved_unwind(code..code + 16, &[(code, entry), (code + 1, call)], None)
-            .unwrap();
+        describe(&mut editor, input, code..code + 16, call);
     }
     editor
 }
@@ -95,9 +109,7 @@ fn an_entry_is_replaced_whole_or_not_at_all() {
     );
     let replace = |start, origin| {
         let mut editor = Editor::new(&input).unwrap();
-        editor
-            .add_moved_unwind(start..end, &[(start, origin)], None)
-            .unwrap();
+        describe(&mut editor, &input, start..end, origin);
         editor
     };
     scratch.save("right", replace(relay.value, call));
