@@ -18,7 +18,7 @@ use check::Mistake;
 
 const SCHEMA: u32 = 1;
 const BUILT_IN: &[&str] = include!(concat!(env!("OUT_DIR"), "/models.rs"));
-const BUILT_IN_DRIVERS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/drivers.rs"));
+static BUILT_IN_DRIVERS: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/drivers.rs"));
 
 /// How many of a hooked function's arguments the tracer keeps.
 pub(crate) const ARGUMENTS: u64 = 12;

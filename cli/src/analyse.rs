@@ -164,13 +164,11 @@ pub fn analyse(input: Image, ingredients: &Ingredients, progress: &Progress) -> 
     let is_old = profiles.iter().flatten().any(Profile::lacks_dependents)
         || workloads.iter().any(Workload::lacks_dependents);
     if mask.is_some() && is_old {
-        target.warnings.push(Warning {
-            file: "--profile".to_owned(),
-            imports: Vec::new(),
-            text: "one was made by an earlier harden, so short values that depend on a secret may \
-                   stay unmasked; trace again"
-                .to_owned(),
-        });
+        target.warnings.push(Warning::new(
+            "--profile",
+            "one was made by an earlier harden, so short values that depend on a secret may stay \
+             unmasked; trace again",
+        ));
     }
     let workload = workloads.into_iter().reduce(|mut all, other| {
         all.merge(other);

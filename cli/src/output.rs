@@ -33,3 +33,7 @@ pub fn print(
         other => other.context("cannot write to standard output"),
     }
 }
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::analyse::Analysis;
 use crate::leaks::{self, Leaks};
 use crate::loading::Loading;
-use crate::output::{self, Format};
+use crate::output::{self, Format, counted};
 use crate::progress::Progress;
 use crate::{bundle, workload};
 
@@ -131,10 +131,6 @@ impl Report {
         }
         self.leaks.iter().try_for_each(|leaks| leaks.write(out))
     }
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn summary(verdict: &Verdict) -> String {

@@ -1,7 +1,7 @@
 //! The runtime as it goes inside a statically linked program. `static/` has what differs.
 
 /// A shared object that needs no other, without tables.
-pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded.so"));
+pub static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded.so"));
 
 /// Functions of the program's C library, and the exports that their entries lead to.
 pub const HOOKS: &[(&str, &str)] = &[

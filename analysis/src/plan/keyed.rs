@@ -91,13 +91,9 @@ impl Keyed {
                     continue;
                 }
             };
-            plan.warnings.push(Warning {
-                file: name,
-                imports: Vec::new(),
-                text: format!(
-                    "its objects are keyed, and its own accesses are not checked: {cause}"
-                ),
-            });
+            let text =
+                format!("its objects are keyed, and its own accesses are not checked: {cause}");
+            plan.warnings.push(Warning::new(name, text));
         }
         plan
     }

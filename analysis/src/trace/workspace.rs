@@ -12,8 +12,8 @@ use harden_elf::{Image, printable};
 use super::{config, system};
 use crate::{Target, shown};
 
-pub const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.so"));
-pub const DYNAMORIO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libdynamorio.so"));
+pub static TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.so"));
+pub static DYNAMORIO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libdynamorio.so"));
 
 // The options cannot quote every path, so they name the folder through the process. Without
 // `-code_api` DynamoRIO ignores the client; its own traces would run blocks a second time.

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use harden_analysis::digest;
 use harden_runtime::builds::{self, Part};
-use harden_runtime::mask::Generator;
 
 use super::{Args, OnViolation};
 use crate::analyse::Analysis;
@@ -32,7 +31,10 @@ pub fn plan_id(analysis: &Analysis, args: &Args) -> Result<String> {
         env!("CARGO_PKG_VERSION").as_bytes(),
     ];
     let mut named = parts.map(digest).concat();
-    named.extend(plan.mask.map(Generator::name));
+    if let Some(generator) = plan.mask {
+        named += generator.name();
+        named += &build(&[Part::Masked])?;
+    }
     if args.fallback.is_some() {
         named += &build(&[Part::Plain, Part::Fallback])?;
     }

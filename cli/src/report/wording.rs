@@ -4,6 +4,7 @@ use harden_analysis::plan::Reason;
 use harden_elf::printable;
 
 use super::{Allocation, Keyed, Masking, Report, Sandbox, Table};
+use crate::output::counted;
 
 const FALLBACK: &str = "Without protection keys it uses page permissions: while any thread is \
                         inside a domain, that domain is open to all threads";
@@ -108,7 +109,7 @@ impl Report {
 }
 
 pub fn chains(count: usize) -> String {
-    format!("{count} call chain{}", if count == 1 { "" } else { "s" })
+    counted(count, "call chain")
 }
 
 pub fn callers_of(site: &Allocation) -> String {

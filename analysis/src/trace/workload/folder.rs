@@ -13,8 +13,8 @@ use crate::Target;
 use crate::profile::workload::TracedFile;
 use crate::trace::workspace::DYNAMORIO;
 
-const TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/workload-tracer.so"));
-const LAUNCHER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/launcher"));
+static TRACER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/workload-tracer.so"));
+static LAUNCHER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/launcher"));
 
 /// Leaves room for the rest of a socket's address.
 const LONGEST_PARENT: usize = 80;
