@@ -6,7 +6,7 @@
 
 #include <link.h>
 
-enum { MOST_FILES = 256, RECENT_BITS = 10 };
+enum { MOST_FILES = 256, RECENT_BITS = 13 };
 
 // As `rewriter/src/checks/mod.rs` writes it. The origins are sorted.
 struct checked_image {
@@ -26,9 +26,10 @@ static struct file {
 } files[MOST_FILES];
 static unsigned file_count;
 
-// Each allocation's walk asks for the same few return addresses. An entry is the index of an
-// origin, and is checked before use, so threads need no lock.
-static uint32_t recent[1 << RECENT_BITS];
+// Each allocation's walk asks for the same few return addresses. An entry holds a copy and its
+// original in one word, so threads need no lock. The same offset in another file has another entry.
+static uint64_t recent[1 << RECENT_BITS];
+_Static_assert(MOST_FILES <= 1 << RECENT_BITS, "two files would share an entry");
 
 // A checked file is never unloaded.
 static int add_file(struct dl_phdr_info *file, size_t size, void *unused) {
@@ -49,23 +50,28 @@ void origins_add_files(void) {
     dl_iterate_phdr(add_file, NULL);
 }
 
-static uint32_t original_of(const struct checked_image *image, uint32_t copy) {
-    uint32_t *known = &recent[copy * 0x9e3779b1U >> (32 - RECENT_BITS)];
-    uint32_t index = __atomic_load_n(known, __ATOMIC_RELAXED);
-    if (index >= image->origin_count || image->origins[index].copy != copy) {
-        index = 0;
-        for (uint32_t count = image->origin_count; count > 1; count -= count / 2)
-            if (image->origins[index + count / 2].copy <= copy)
-                index += count / 2;
-        __atomic_store_n(known, index, __ATOMIC_RELAXED);
-    }
+static uint32_t search(const struct checked_image *image, uint32_t copy) {
+    uint32_t index = 0;
+    for (uint32_t count = image->origin_count; count > 1; count -= count / 2)
+        if (image->origins[index + count / 2].copy <= copy)
+            index += count / 2;
     return image->origins[index].original;
+}
+
+static uint32_t original_of(const struct file *file, uint32_t copy) {
+    uint64_t *entry = &recent[(copy * 0x9e3779b1U >> (32 - RECENT_BITS)) ^ (file - files)];
+    uint64_t known = __atomic_load_n(entry, __ATOMIC_RELAXED);
+    if (known >> 32 != copy) {
+        known = (uint64_t)copy << 32 | search(file->image, copy);
+        __atomic_store_n(entry, known, __ATOMIC_RELAXED);
+    }
+    return (uint32_t)known;
 }
 
 uintptr_t checked_origin_of(uintptr_t address) {
     unsigned count = __atomic_load_n(&file_count, __ATOMIC_ACQUIRE);
     for (const struct file *file = files; file < files + count; file++)
         if (is_within(file->copies.start, file->copies.size, address))
-            return file->bias + original_of(file->image, address - file->bias);
+            return file->bias + original_of(file, address - file->bias);
     return address;
 }
