@@ -37,6 +37,41 @@ static volatile long result;
     char *target = (to), *source = (from);                                                         \
     __asm__ volatile("rep " instruction : "+D"(target), "+S"(source), "+c"(length) : : "memory")
 
+// Adds up words as big-number code does, with the carry alive throughout.
+static inline __attribute__((always_inline)) long add_with_carry(char *at, size_t length) {
+    size_t words = (length + 7) / 8;
+    long sum = 0;
+    if (!__builtin_cpu_supports("bmi2"))
+        return *(volatile char *)at + *(volatile char *)(at + length - 1);
+    __asm__ volatile("xor %%eax, %%eax\n"
+                     "1: mulx (%[at]), %%r8, %%r9\n"
+                     "adc %%r8, %[sum]\n"
+                     "lea 8(%[at]), %[at]\n"
+                     "dec %%rcx\n"
+                     "jnz 1b"
+                     : [at] "+r"(at), [sum] "+r"(sum), "+c"(words)
+                     : "d"(1L)
+                     : "rax", "r8", "r9", "memory");
+    return sum;
+}
+
+// Each word is read twice, by an inner loop that starts where the outer one does.
+static inline __attribute__((always_inline)) long add_twice(char *at, size_t length) {
+    long sum = 0;
+    __asm__ volatile("mov $2, %%ecx\n"
+                     "1: add (%[at]), %[sum]\n"
+                     "dec %%ecx\n"
+                     "jnz 1b\n"
+                     "mov $2, %%ecx\n"
+                     "add $8, %[at]\n"
+                     "sub $8, %[length]\n"
+                     "jg 1b"
+                     : [at] "+r"(at), [sum] "+r"(sum), [length] "+r"(length)
+                     :
+                     : "rcx", "memory");
+    return sum;
+}
+
 // A string that takes `length` bytes.
 static char *text(size_t length) {
     return memset(spare, 'a', length - 1);
@@ -75,6 +110,8 @@ LOOP(writes_unaligned, , *(word *)at = *(word *)(at + length - 8) = 1)
 LOOP(writes_atomically, UP(1), __atomic_fetch_add(at + i, 1, __ATOMIC_SEQ_CST))
 LOOP(writes_with_stos, , REPEAT("stosb", at, spare))
 LOOP(reads_with_movs, , REPEAT("movsb", spare, at))
+WAY(reads_with_a_carry, add_with_carry(at, length))
+WAY(reads_in_nested_loops, add_twice(at, length))
 
 WAY(reads_with_memcpy, memcpy(spare, at, length))
 WAY(reads_with_memmove, memmove(spare, at, length))

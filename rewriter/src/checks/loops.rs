@@ -24,14 +24,8 @@ pub fn find(
     for (from, all) in successors.iter().enumerate() {
         all.iter().for_each(|&to| predecessors[to].push(from));
     }
-    let around = |header: usize| {
-        let mut waiting = Vec::from_iter(
-            predecessors[header]
-                .iter()
-                .copied()
-                .filter(|&from| from >= header),
-        );
-        let mut blocks = BTreeSet::from_iter((!waiting.is_empty()).then_some(header));
+    let around = |header: usize, latches: &[usize]| {
+        let (mut waiting, mut blocks) = (latches.to_vec(), BTreeSet::from([header]));
         while let Some(index) = waiting.pop() {
             if blocks.insert(index) {
                 (blocks.len() <= MOST_BLOCKS && !is_entered(index)).then_some(())?;
@@ -41,10 +35,20 @@ pub fn find(
         let calls = |&index: &usize| matches!(function.blocks[index].exit, Exit::Call { .. });
         // The block before it would run on into the hoisted checks.
         let is_rotated = header > 0 && blocks.contains(&(header - 1));
-        (!blocks.is_empty() && !is_rotated && !blocks.iter().any(calls)).then_some(())?;
+        (!is_rotated && !blocks.iter().any(calls)).then_some(())?;
         let all = blocks.iter().flat_map(|&index| &steps[index]);
         let written = all.fold(0, |set, step| set | step.written);
-        Some((header, Loop { blocks, written }))
+        Some(Loop { blocks, written })
     };
-    (0..successors.len()).filter_map(around).collect()
+    // Nested loops may share their header. The inner one counts if it changes fewer pointers.
+    let best = |header: usize| {
+        let all = &predecessors[header];
+        let latches = &all[all.partition_point(|&from| from < header)..];
+        let accesses = steps[header].iter().flat_map(|step| &step.accesses);
+        let pointers = accesses.fold(0, |set, access| set | access.pointer.registers());
+        let found = [latches, latches.get(..1)?].map(|latches| around(header, latches));
+        let changed = |each: &Loop| (each.written & pointers).count_ones();
+        Some((header, found.into_iter().flatten().min_by_key(changed)?))
+    };
+    (0..successors.len()).filter_map(best).collect()
 }

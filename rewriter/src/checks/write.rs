@@ -3,7 +3,7 @@
 use anyhow::Result;
 use harden_cfg::Function;
 use harden_elf::Vaddr;
-use iced_x86::InstructionInfoFactory;
+use iced_x86::{CpuidFeature, InstructionInfoFactory};
 
 use super::choose::{self, Check, Chosen};
 use super::emit::{self, Emitter, Listed};
@@ -39,14 +39,16 @@ struct Checker<'a> {
     chosen: &'a [Chosen],
     /// The checks that the current block still needs, each after its place, and the latest first.
     placed: Vec<(usize, &'a Check)>,
+    /// The current block has an instruction of that extension.
+    has_bmi2: bool,
     out: Emitter,
 }
 
 impl Checker<'_> {
     fn check(&mut self, block: usize, place: usize, check: &Check) -> Option<()> {
         let steps = &self.steps[block];
-        let [at, named] = [place, check.named].map(|step| Vaddr(steps[step].instruction.ip()));
-        self.out.check(&check.access, steps[place].live, at, named)
+        let places = [place, check.named].map(|step| Vaddr(steps[step].instruction.ip()));
+        (self.out).check(&check.access, steps[place].live, places, self.has_bmi2)
     }
 }
 
@@ -57,6 +59,8 @@ impl Instrument for Checker<'_> {
 
     fn head(&mut self, block: usize) -> Option<()> {
         let (chosen, steps) = (&self.chosen[block], &self.steps[block]);
+        let mut features = steps.iter().flat_map(|s| s.instruction.cpuid_features());
+        self.has_bmi2 = features.any(|&feature| feature == CpuidFeature::BMI2);
         self.placed = Vec::from_iter(chosen.checks.iter().map(|c| (place_of(c, steps), c)));
         self.placed
             .sort_by_key(|(place, _)| std::cmp::Reverse(*place));
@@ -117,6 +121,7 @@ pub fn function(
         steps: &steps,
         chosen: &chosen,
         placed: Vec::new(),
+        has_bmi2: false,
         out: Emitter::new(source.scope),
     };
     let shifts = write::function(originals, function, &mut checker)?;

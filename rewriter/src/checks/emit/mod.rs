@@ -19,6 +19,8 @@
 //! Where only secrets are keyed, most pointers lead elsewhere. Those skip the check, and the TLB
 //! entry for their shadow, by a bit that the heap's band lacks and the kernel's usual places have.
 
+mod flagless;
+
 use harden_analysis::plan::keyed::Scope;
 use harden_cfg::Registers;
 use harden_elf::Vaddr;
@@ -56,6 +58,8 @@ struct Aside {
     access: Access,
     live: Registers,
     original: Vaddr,
+    /// Where that path has left rcx.
+    rcx: Option<Register>,
 }
 
 /// What the runtime may ask about: the instruction that the code from each offset stands for.
@@ -118,10 +122,14 @@ fn needed_by(access: &Access) -> Set {
     access.pointer.registers() | access.element.map_or(0, |_| bit(Register::RCX))
 }
 
+fn free_registers(access: &Access, live: Registers) -> impl Iterator<Item = Register> {
+    let taken = live.general | needed_by(access);
+    SCRATCH.into_iter().filter(move |&r| taken & bit(r) == 0)
+}
+
 /// Of a check where these are live, in no particular unit.
 pub fn cost(access: &Access, live: Registers) -> u32 {
-    let is_free = |&&register: &&Register| (live.general | needed_by(access)) & bit(register) == 0;
-    let free = SCRATCH.iter().filter(is_free).count().min(2) as u32;
+    let free = free_registers(access, live).count().min(2) as u32;
     2 - free + if live.flags == 0 { 0 } else { 4 }
 }
 
@@ -213,20 +221,27 @@ impl Emitter {
     }
 
     /// Stands before the instruction at `at`, where `live` must be kept. Reports name `original`.
+    /// `has_bmi2` says that the code there needs those instructions anyway.
     pub fn check(
         &mut self,
         access: &Access,
         live: Registers,
-        at: Vaddr,
-        original: Vaddr,
+        [at, original]: [Vaddr; 2],
+        has_bmi2: bool,
     ) -> Option<()> {
         let may_skip = self.scope == Scope::Secrets;
-        if !may_skip || live.flags != 0 || access.pointer.index != Register::None {
+        let is_simple = may_skip && live.flags == 0 && access.pointer.index == Register::None;
+        let flagless = flagless::scratch(access, live).filter(|_| has_bmi2);
+        if !is_simple && flagless.is_none() {
             return self.whole_check(access, live, [at, original], may_skip);
         }
         let (label, back) = (self.code.label(), self.code.label());
-        emit!(self, Code::Bt_rm64_imm8, access.pointer.base, BAND_SHIFT);
-        self.code.jump_if(ConditionCode::ae, Aim::Label(label));
+        if let Some(scratch) = flagless {
+            self.test_without_flags(access, scratch, label)?;
+        } else {
+            emit!(self, Code::Bt_rm64_imm8, access.pointer.base, BAND_SHIFT);
+            self.code.jump_if(ConditionCode::ae, Aim::Label(label));
+        }
         self.code.bind(back);
         self.aside.push(Aside {
             label,
@@ -234,6 +249,7 @@ impl Emitter {
             access: *access,
             live,
             original,
+            rcx: flagless.map(|[_, key]| key),
         });
         Some(())
     }
@@ -333,6 +349,9 @@ impl Emitter {
     pub fn add_slow_paths(&mut self) -> Option<()> {
         for aside in std::mem::take(&mut self.aside) {
             self.code.bind(aside.label);
+            if let Some(holder) = aside.rcx {
+                emit!(self, Code::Mov_r64_rm64, Register::RCX, holder);
+            }
             self.whole_check(&aside.access, aside.live, [aside.original; 2], false)?;
             self.code.jump(Aim::Label(aside.back));
         }

@@ -38,6 +38,7 @@ macro_rules! emit {
 }
 
 const CALL: u8 = 0xe8;
+const JRCXZ: u8 = 0xe3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Label(usize);
@@ -188,6 +189,11 @@ impl Assembly {
         self.put_relative(&[JUMP], aim);
         self.fixed = self.len();
         Some(())
+    }
+
+    pub fn jump_unless_rcx_is_zero(&mut self, aim: Aim) {
+        self.put_relative(&[JRCXZ, JUMP_LEN as u8, JUMP], aim);
+        self.fixed = self.len();
     }
 
     pub fn label(&mut self) -> Label {
