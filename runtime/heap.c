@@ -14,7 +14,6 @@ enum {
     SLOT = 128 << 10,
     LARGEST_SMALL = 32 << 10,
     MOST_CHUNK_SLOTS = 64, // Chunks grow, so that a big heap needs few mappings.
-    CACHED_BYTES = 64 << 10,
     SHARE_OF_ADDRESS_LIMIT = 8,
 };
 
@@ -187,7 +186,8 @@ static void *take(struct free_list *list) {
 static __attribute__((noinline)) void *refill(enum domain domain, struct free_list *list,
                                               unsigned class) {
     pthread_mutex_lock(&mutex);
-    move_objects(list, &RECORDS->classes[class].free, CACHED_BYTES / 4 / class_size(class) + 1);
+    size_t batch = thread.cached_bytes / 4 / class_size(class) + 1;
+    move_objects(list, &RECORDS->classes[class].free, batch);
     void *object = list->first ? take(list) : carve(domain, class);
     pthread_mutex_unlock(&mutex);
     return object;
@@ -257,7 +257,7 @@ void heap_free(void *object) {
         memset((char *)object + MASK_DISTANCE, 0, size);
     if (slot->lent)
         memset(lent_copy_of(object), 0, size);
-    if (++list->count * size > CACHED_BYTES)
+    if (++list->count * size > thread.cached_bytes)
         give_back(domain, class, list->count / 2);
 }
 

@@ -108,6 +108,7 @@ struct thread {
     uintptr_t own_diverted; // What `own_admitted_return` stands for on the stack.
     uint32_t held;          // Without keys: the level whose domains it keeps open.
     int delivering;         // The signal that the next fault stands for; see `sandbox/gate.S`.
+    uint32_t cached_bytes;  // How much of each size class it may keep for itself.
     bool is_ending;
 };
 

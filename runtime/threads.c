@@ -13,6 +13,9 @@ enum {
     STACKS = LONG_TERM_STACK + (8 << 20),
     GUARD = 64 << 10,
     LOCKED = 256 << 10, // OpenSSL stays well within this; the rest is for callbacks.
+    // A pool's threads free each other's objects, so their caches all creep up to the limit.
+    FIRST_CACHED_BYTES = 64 << 10,
+    LATER_CACHED_BYTES = 4 << 10,
     SHARE_OF_ADDRESS_LIMIT = 8,
     SIGNAL_SET_IDS = 33, // glibc sends this to every thread to change user or group.
 };
@@ -69,6 +72,7 @@ static void take_stacks(void) {
         stop_running("no room for another protected stack; raise `ulimit -v` or use fewer threads");
     if (IS_MASKED)
         mask_thread_ready();
+    thread.cached_bytes = index ? LATER_CACHED_BYTES : FIRST_CACHED_BYTES;
     thread.position = thread_resting_position();
     lock_stacks();
     thread_pages_take(index);

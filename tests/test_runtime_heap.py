@@ -79,6 +79,10 @@ def test_short_lived_threads_leave_nothing_mapped(heap):
     assert hardened == stock == {"growth": 0}
 
 
+def test_an_idle_thread_keeps_few_of_the_objects_that_it_freed(heap):
+    assert heap.hardened.facts("idle-thread")["kept"] <= 20
+
+
 def test_the_librarys_streams_are_buffered_in_protected_memory(heap):
     stock, hardened = heap.facts("streams")
     assert min(stock.values()) > 0

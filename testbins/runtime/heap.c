@@ -180,6 +180,34 @@ static void churn(void) {
     fact("growth", mapped_kilobytes() - before);
 }
 
+static pthread_barrier_t turns;
+
+static void *free_and_idle(void *unused) {
+    for (int i = 0; i < SHARED; i++)
+        toy_free(shared[i]);
+    pthread_barrier_wait(&turns);
+    pthread_barrier_wait(&turns);
+    return unused;
+}
+
+static void idle_thread(void) {
+    pthread_t idler;
+    for (int i = 0; i < SHARED; i++)
+        shared[i] = toy_expand(key, 200);
+    pthread_barrier_init(&turns, NULL, 2);
+    REQUIRE(pthread_create(&idler, NULL, free_and_idle, NULL) == 0);
+    pthread_barrier_wait(&turns);
+    long kept = SHARED;
+    for (int i = 0; i < SHARED; i++) {
+        void *object = toy_expand(key, 200);
+        for (int old = 0; old < SHARED; old++)
+            kept -= shared[old] == object;
+    }
+    pthread_barrier_wait(&turns);
+    pthread_join(idler, NULL);
+    fact("kept", kept);
+}
+
 static void *search_memory(void *unused) {
     found = readable_pieces();
     return unused;
@@ -207,6 +235,7 @@ const struct test_case cases[] = {
     {"flags", flags},
     {"fork-under-threads", fork_under_threads},
     {"churn", churn},
+    {"idle-thread", idle_thread},
     {"streams", streams},
     {0},
 };
