@@ -136,6 +136,13 @@ def test_a_refusal_leaves_everything_as_it_was(call, stray, tmp_path, source, ou
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_nothing_is_moved_out_of_generated_code_that_the_program_copies(call, tmp_path):
+    run(build(tmp_path / "stock", "portable.s -Wa,--defsym,STRAY=1"))
+    result = call("degadget", "stock", "-o", "out")
+    assert result.returncode == 2
+    assert "generated code that the program may copy" in result.stderr
+
+
 def test_a_failed_write_keeps_the_earlier_output(call, stray, tmp_path):
     (tmp_path / "out").write_text("earlier")
     result = call("degadget", stray, "-o", "out", before=["prlimit", "--fsize=4096"])

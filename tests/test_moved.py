@@ -55,6 +55,14 @@ def test_each_function_that_stays_has_a_reason(harden, tmp_path):
     run(moved)
 
 
+def test_generated_code_that_the_program_copies_stays(harden, tmp_path):
+    stock, moved = programs.build(tmp_path / "stock", "portable.s"), tmp_path / "moved"
+    report = json.loads(run(harden, "move", stock, "-o", moved, "--format=json"))
+    run(moved)
+    portable = [left["symbol"] for left in report["left"] if left["reason"] == "portable"]
+    assert portable == ["block", "last"]
+
+
 def test_a_file_whose_code_the_loader_changes_is_refused(harden, tmp_path):
     source = b"long g; long *f(void) { return &g; }"
     flags = "-shared -fno-pic -mcmodel=large -Wl,-z,notext -xc - -o stock.so"

@@ -36,6 +36,7 @@ pub(crate) fn assemble(layout: Layout, mut found: Found, unwind: Unwind) -> Cfg 
         data_in_code: data_in_code(&layout, &found),
         text: layout.text.ranges().collect(),
         go_code: layout.go_code,
+        portable_code: Vec::new(),
         instruction_bytes: found.covered,
         plt_entries: layout.plt_entries,
         address_loads: found.address_loads,

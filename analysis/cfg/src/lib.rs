@@ -17,6 +17,7 @@ mod loops;
 mod model;
 mod plausible;
 mod plt;
+mod portable;
 mod stack;
 mod unwind;
 
@@ -50,6 +51,8 @@ pub struct Cfg {
     instruction_bytes: bitmap::Bitmap,
     text: Vec<Range<u64>>,
     go_code: Range<u64>,
+    /// Sorted.
+    portable_code: Vec<Range<Vaddr>>,
     data_in_code: Vec<Range<Vaddr>>,
     slots: HashMap<u64, layout::Slot>,
     unwind: Unwind,
@@ -74,6 +77,7 @@ impl Cfg {
         let found = explore::explore(image, &layout, &unwind);
         let mut cfg = assemble::assemble(layout, found, unwind);
         cfg.mark_non_returning();
+        cfg.portable_code = portable::find(image, &cfg);
         Ok(cfg)
     }
 
@@ -168,6 +172,13 @@ impl Cfg {
     /// Whether Go's runtime describes this address in its own tables.
     pub fn is_go_code(&self, address: Vaddr) -> bool {
         self.go_code.contains(&address.0)
+    }
+
+    /// Whether this lies in a block of generated code that the program may run from a copy.
+    pub fn is_portable_code(&self, address: Vaddr) -> bool {
+        let blocks = &self.portable_code;
+        let next = blocks.get(blocks.partition_point(|block| block.end <= address));
+        next.is_some_and(|block| block.contains(&address))
     }
 
     pub fn unwind(&self) -> &Unwind {

@@ -14,6 +14,7 @@ use super::tables::Tables;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
     Go,
+    Portable,
     Transaction,
     Undecodable,
     ReadsOwnAddress,
@@ -27,6 +28,7 @@ impl Obstacle {
     pub fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::Go => ("go", "Go's runtime knows its code by address"),
+            Self::Portable => ("portable", "it is generated code that the program may copy"),
             Self::Transaction => ("transaction", "it begins a hardware transaction"),
             Self::Undecodable => ("undecodable", "it holds bytes that are no instruction"),
             Self::ReadsOwnAddress => ("own-address", "it reads its own address"),
@@ -63,9 +65,12 @@ fn obstacle_in(image: &Image, cfg: &Cfg, function: &Function) -> Option<Obstacle
         }
     };
     let mut instructions = (function.blocks.iter()).flat_map(|block| block.instructions(image));
-    match cfg.is_go_code(function.entry) {
-        true => Some(Obstacle::Go),
-        false => instructions.find_map(of_instruction),
+    if cfg.is_go_code(function.entry) {
+        Some(Obstacle::Go)
+    } else if cfg.is_portable_code(function.entry) {
+        Some(Obstacle::Portable)
+    } else {
+        instructions.find_map(of_instruction)
     }
 }
 

@@ -71,12 +71,14 @@ pub(super) fn rewrite(
     };
     let obstacle = || {
         let at = Vaddr(first.ip());
-        match cfg.is_go_code(at) {
-            true => format!(
-                "`{first}` at {at} has no other encoding, and Go's runtime needs it to stay in place"
-            ),
-            false => format!("`{first}` at {at} has no other encoding, and cannot be moved safely"),
-        }
+        let cause = if cfg.is_go_code(at) {
+            "Go's runtime needs it to stay in place"
+        } else if cfg.is_portable_code(at) {
+            "lies in generated code that the program may copy"
+        } else {
+            "cannot be moved safely"
+        };
+        format!("`{first}` at {at} has no other encoding, and {cause}")
     };
     remedy
         .map(|remedy| sequence.fix(class, remedy))

@@ -222,7 +222,11 @@ impl<'a> Mover<'a> {
             .iter()
             .map(|(at, bytes)| *at..*at + bytes.len() as u64)
             .collect();
-        if ranges.iter().any(|range| self.is_patched(range.clone())) {
+        let must_stay = |range: &Range<Vaddr>| {
+            self.is_patched(range.clone())
+                || !stubs.is_empty() && self.cfg.is_portable_code(range.start)
+        };
+        if ranges.iter().any(must_stay) {
             return None;
         }
         self.patches.extend(patches);
