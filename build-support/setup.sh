@@ -59,6 +59,20 @@ has_rust() {
         printf '%s\n' "$RUST_VERSION" "$version" | sort --version-sort --check=quiet
 }
 
+# Debian's installer adds this source and debootstrap does not. It stays, because the packages that
+# are installed later must match those that came from it.
+install_from_security_updates() {
+    local sources mirror release list=/etc/apt/sources.list.d/security.list
+    has apt-get || return
+    sources=$(apt-get indextargets --format '$(REPO_URI) $(RELEASE)' 'Origin: Debian')
+    [[ $sources && $sources != *-security* && ! -e $list ]] || return
+    read -r mirror release <<<"$sources"
+    echo "setup: adding Debian's security updates, which have a newer Rust, as $list" >&2
+    echo "deb ${mirror%/}-security ${release%%-*}-security main" |
+        as_root install -m 644 /dev/stdin "$list"
+    apt_install "$@" || as_root rm "$list"
+}
+
 rust() {
     has_rust && return
     if has rustup; then
@@ -68,6 +82,7 @@ rust() {
     else
         # Debian 12's plain rustc is 1.63; these follow upstream.
         (packages rustc-web cargo-web) || true
+        has_rust || install_from_security_updates rustc-web cargo-web || true
     fi
     hash -r
     has_rust || fail "Rust $RUST_VERSION or later is missing; install it with rustup" \
