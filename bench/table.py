@@ -79,10 +79,9 @@ def ratio_row(title: str, result: Comparison) -> Row:
 
 
 def growth_row(title: str, small: float, large: float, unit: str, limit: float) -> Row:
-    figures, growth = (f"{each:,.2f} {unit}" for each in (small, large)), large / small
-    return Row(
-        title, *figures, f"{growth:.1f} times", f"{limit:.0f} times", _verdict(growth, limit)
-    )
+    figures, growth = (f"{small:,.2f} {unit}", f"{large:,.2f} {unit}"), large / small
+    change, target = f"{growth:.1f} times", f"{limit:.0f} times"
+    return Row(title, *figures, change, target, _verdict(growth, limit))
 
 
 def masking_row(title: str, result: Comparison) -> Row:

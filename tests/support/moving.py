@@ -102,7 +102,7 @@ class Mover:
         _make_files(folder / "files")
 
     def move(self, stock: Path, output: Path) -> None:
-        command = [self._harden, "move", stock, "-o", output, "--format=json"]
+        command = [str(self._harden), "move", str(stock), "-o", str(output), "--format=json"]
         result = subprocess.run(command, capture_output=True, timeout=MOVING_TIMEOUT)
         if result.returncode:
             raise SetupError(result.stderr.decode(errors="replace"))
