@@ -121,6 +121,9 @@ void arena_open(struct arena *arena) {
 }
 
 void arenas_hand_over(uintptr_t address) {
+    // Each call hands over several pointers, and the records have left the caches since the last.
+    if (!bytes_hold(zones[DOUBTFUL_ZONE].space, address))
+        return;
     struct arena *arena = arena_at(address);
     if (arena && !arena->is_open && arena->site && !arena->site->site.is_withheld)
         arena_open(arena);
